@@ -1,0 +1,168 @@
+//! What a transport sees of a queue pair: requests to carry, and operations to hand over.
+//!
+//! Ordering, fences, access checks, receive matching, completions and QP states live behind
+//! [`Queues`], once for every link. A transport adds only framing, flow control and retries.
+
+/// A place in the responder's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    pub key: u32,
+    pub addr: u64,
+}
+
+/// An operation on eight aligned bytes. Its response is their former value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    CompareSwap { compare: u64, swap: u64 },
+    FetchAdd(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Send,
+    Write(Remote),
+    Read(Remote),
+    Atomic(Remote, Atomic),
+}
+
+impl Op {
+    /// Whether the payload travels from the responder to the requester.
+    pub fn has_response(self) -> bool {
+        matches!(self, Self::Read(_) | Self::Atomic(..))
+    }
+}
+
+/// What the end of a SEND or WRITE carries besides its payload.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Extra {
+    #[default]
+    None,
+    /// Immediate data, as a number: `u32::to_be_bytes` gives the bytes on the wire.
+    Immediate(u32),
+    /// A key for the responder to invalidate. SEND only.
+    Invalidate(u32),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ending {
+    pub extra: Extra,
+    pub solicited: bool,
+}
+
+/// A work request that is ready to leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub op: Op,
+    /// Bytes to send, write or read; eight for an atomic.
+    pub len: u32,
+    pub ending: Ending,
+}
+
+/// Where a piece of an incoming message belongs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Piece {
+    SendFirst,
+    SendNext,
+    /// The start of a WRITE of `len` bytes in all.
+    WriteFirst {
+        to: Remote,
+        len: u32,
+    },
+    WriteNext,
+}
+
+/// Why a responder did not carry out an operation.
+///
+/// On a reliable QP all but [`Refusal::NoReceive`] have already moved the QP to the error state,
+/// with its completion or asynchronous event. The transport still owes the peer a NAK or Terminate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// No receive is posted. Nothing changed, so the same piece may be offered again.
+    NoReceive,
+    /// The message is longer than the receive it matched.
+    TooLong,
+    /// The matching receive names memory that the QP may not write.
+    BadReceive,
+    /// Pieces out of sequence, lengths that disagree, or a misaligned atomic.
+    Malformed,
+    /// The QP does not enable this kind of operation.
+    Disabled,
+    /// No such key in the QP's protection domain.
+    BadKey,
+    OutOfBounds,
+    /// The key does not grant this kind of access.
+    Forbidden,
+}
+
+impl Refusal {
+    /// How the requester's work request ends.
+    pub fn failure(self) -> Failure {
+        match self {
+            Self::NoReceive => Failure::RnrRetryExceeded,
+            Self::TooLong | Self::Malformed | Self::Disabled => Failure::RemoteInvalidRequest,
+            Self::BadReceive => Failure::RemoteOperation,
+            Self::BadKey | Self::OutOfBounds | Self::Forbidden => Failure::RemoteAccess,
+        }
+    }
+}
+
+/// Why a transport gave up on a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    RetryExceeded,
+    RnrRetryExceeded,
+    RemoteInvalidRequest,
+    RemoteAccess,
+    RemoteOperation,
+    /// The response does not fit the request.
+    BadResponse,
+}
+
+/// The request's own memory has gone. It has failed and the QP has stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LocalFault;
+
+/// Both halves of one queue pair.
+///
+/// A request is *outstanding* from [`Queues::issue`] until it is completed or the QP stops. An
+/// `index` counts outstanding requests from the oldest, which is 0. Once the QP has stopped none is
+/// outstanding, and the responder's half refuses everything as [`Refusal::Disabled`].
+pub trait Queues {
+    /// Starts the next posted request, unless a fence, the READ limit or the QP's state holds it.
+    ///
+    /// Call it again after each completion, which may have lifted a fence.
+    fn issue(&mut self) -> Option<Request>;
+
+    fn outstanding(&self) -> usize;
+
+    fn request(&self, index: usize) -> Option<Request>;
+
+    /// Copies part of a SEND's or WRITE's payload. The range must lie within the request.
+    fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), LocalFault>;
+
+    /// Stores part of a READ's response, or an atomic's result in native byte order.
+    fn scatter(&mut self, index: usize, offset: u32, from: &[u8]) -> Result<(), LocalFault>;
+
+    /// Finishes the oldest outstanding request.
+    fn complete(&mut self);
+
+    /// Fails the oldest outstanding request and stops the QP.
+    fn fail(&mut self, failure: Failure);
+
+    /// Places the next piece of an incoming SEND or WRITE. The last piece has an `ending`.
+    fn place(&mut self, piece: Piece, ending: Option<Ending>, data: &[u8]) -> Result<(), Refusal>;
+
+    /// Forgets a partly placed message, so that the next piece may be a first one.
+    fn abandon(&mut self);
+
+    /// Checks a whole incoming READ before any of it is answered.
+    fn check_read(&mut self, from: Remote, len: u32) -> Result<(), Refusal>;
+
+    /// Copies part of a READ's answer, checking again, since the region may have gone.
+    fn read(&mut self, from: Remote, into: &mut [u8]) -> Result<(), Refusal>;
+
+    fn atomic(&mut self, at: Remote, op: Atomic) -> Result<u64, Refusal>;
+
+    /// Stops the QP over a violation that the transport found by itself.
+    fn refuse(&mut self, refusal: Refusal);
+}

@@ -1,0 +1,38 @@
+//! Thin safe wrappers of system calls, and the rules of living in someone else's process.
+//!
+//! Code that the data path can reach calls the kernel through `rustix`, never through libc or
+//! `std::net`: raw system calls are not cancellation points and leave `errno` alone.
+
+pub mod boundary;
+mod counter;
+mod fd;
+pub mod fork;
+pub mod random;
+pub mod stderr;
+pub mod wait;
+
+pub use counter::Counter;
+pub use fd::Fd;
+pub use rustix::io::Errno;
+
+pub type Result<T, E = Errno> = std::result::Result<T, E>;
+
+/// The calling thread's `errno`, after a libc call has failed.
+pub fn last_errno() -> Errno {
+    from_io(std::io::Error::last_os_error())
+}
+
+pub fn from_io(error: std::io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::IO)
+}
+
+pub fn set_errno(errno: Errno) {
+    // SAFETY: libc returns the address of this thread's own `errno`.
+    unsafe { *libc::__errno_location() = errno.raw_os_error() }
+}
+
+/// Whether the program runs with privileges that its caller lacks (setuid, file capabilities).
+pub fn is_secure_execution() -> bool {
+    // SAFETY: `getauxval` has no preconditions.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
+}
