@@ -3,5 +3,6 @@
 #![forbid(unsafe_code)]
 
 mod gid;
+pub mod roce;
 
 pub use gid::Gid;

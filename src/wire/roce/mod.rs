@@ -1,0 +1,3 @@
+//! RoCE v2: InfiniBand transport packets in UDP.
+
+pub mod entropy;
