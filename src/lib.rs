@@ -4,6 +4,7 @@
 //! The product is the C ABI. The Rust modules are public for the `wirecm` command, the tests and
 //! the fuzzers, and are not a stable interface. `docs/architecture.md` describes the layers.
 
+pub mod abi;
 pub mod backend;
 pub mod ibv;
 pub mod proto;

@@ -1,1 +1,29 @@
-//! Verbs calls: ours for the objects of built-in devices, the system's libibverbs for all others.
+//! Verbs calls: ours for our objects, the system's libibverbs for all others.
+//!
+//! `ibv::NAME` takes the arguments of `ibv_NAME` and returns a `Result`; `ibv::raw::NAME` returns
+//! what C would see.
+
+mod caps;
+mod choice;
+mod derived;
+mod dispatch;
+pub mod fork;
+mod inline;
+pub(crate) mod list;
+pub mod marshal;
+mod neighbour;
+mod provider;
+mod reply;
+pub mod shape;
+pub mod sysfs;
+pub mod system;
+pub mod words;
+
+pub use caps::port_caps;
+pub use choice::{Choice, choice, free_device_list, get_device_list, kernel_devices};
+pub use dispatch::*;
+pub use inline::{
+    close_xrcd, create_qp_ex, create_srq_ex, get_srq_num, open_xrcd, poll_cq, post_recv, post_send,
+    post_srq_recv, query_port, req_notify_cq,
+};
+pub use provider::{Foreign, Provider, SystemBuffer, device_name};

@@ -1,0 +1,3 @@
+//! The exported C functions. Panics and thread cancellation stop here.
+
+mod verbs;
