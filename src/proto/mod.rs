@@ -2,5 +2,6 @@
 
 #![forbid(unsafe_code)]
 
+pub mod ib_cm;
 pub mod timing;
 pub mod work;

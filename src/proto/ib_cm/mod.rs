@@ -1,0 +1,105 @@
+//! The InfiniBand communication manager's protocol (volume 1, chapter 12), which RoCE shares.
+//!
+//! An [`Agent`] holds the exchanges of one process: connections, and SIDR lookups of datagram
+//! services. After any call that takes the time, the caller drains [`Agent::poll_transmit`] and
+//! [`Agent::poll_event`], and calls [`Agent::handle_timeout`] at [`Agent::poll_timeout`].
+
+mod agent;
+mod exchange;
+#[cfg(test)]
+mod tests;
+
+pub use agent::{Agent, Arrival, MAX_LINGERING};
+pub use exchange::State;
+
+use crate::wire::Gid;
+use crate::wire::mad::{
+    Confirm, LookupReply, Mad, Message, Reject, Reply, lookup_status, reason, subject,
+};
+
+/// How long either end may take to answer a message: 4.3 s.
+pub const RESPONSE_TIME: u8 = 20;
+/// How often an unanswered message is sent again.
+pub const MAX_RETRIES: u8 = 15;
+/// The time that an MRA asks for, while the program decides: 69 s.
+pub const SERVICE_TIME: u8 = 24;
+
+/// The other end of an exchange, with whatever the caller needs to send to it.
+pub trait Peer: Copy {
+    /// Only messages from this address count.
+    fn gid(&self) -> Gid;
+
+    /// A name for the peer's process, if the caller would learn of its death.
+    fn process(&self) -> Option<u16>;
+}
+
+/// What an exchange tells its owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The request was accepted. The owner confirms or rejects.
+    Replied {
+        reply: Reply,
+        ece_options: u32,
+    },
+    /// The reply was confirmed.
+    Established,
+    Rejected(Reject),
+    /// A REQ, REP or SIDR_REQ was never answered.
+    TimedOut,
+    /// Comes once for a connection. Without `answered`, its DREQ timed out.
+    Disconnected {
+        answered: bool,
+    },
+    /// The connection's packets have left the network.
+    TimeWaitOver,
+    LookedUp {
+        reply: LookupReply,
+        ece_options: u32,
+    },
+}
+
+/// The call does not apply to the exchange's [`State`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WrongState;
+
+/// Refuses a REQ, REP or SIDR_REQ without keeping any state.
+pub fn refusal(mad: &Mad, reason: u16) -> Option<Mad> {
+    let remote_id = mad.message.sender_id();
+    let reject = |local_id, subject| {
+        Message::Rej(Reject { local_id, remote_id, subject, reason, ..Reject::default() })
+    };
+    let message = match &mad.message {
+        Message::Req(_) => reject(0, subject::REQUEST),
+        Message::Rep(reply) => reject(reply.remote_id, subject::REPLY),
+        Message::SidrReq(lookup) => Message::SidrRep(LookupReply {
+            request_id: remote_id,
+            service_id: lookup.service_id,
+            status: match reason {
+                reason::NO_LISTENER => lookup_status::NO_LISTENER,
+                _ => lookup_status::REJECTED,
+            },
+            ..LookupReply::default()
+        }),
+        _ => return None,
+    };
+    Some(Mad::new(mad.transaction, message))
+}
+
+/// What a port with no listener and no connection answers.
+pub fn default_answer(mad: &Mad) -> Option<Mad> {
+    match mad.message {
+        Message::Req(_) | Message::SidrReq(_) => refusal(mad, reason::NO_LISTENER),
+        Message::Dreq(dreq) => {
+            let confirm = Confirm { local_id: dreq.remote_id, remote_id: dreq.local_id };
+            Some(Mad::new(mad.transaction, Message::Drep(confirm)))
+        }
+        _ => None,
+    }
+}
+
+/// The exponent nearest to a round trip of two packet lifetimes plus the responder's delay.
+pub fn ack_timeout(lifetime: u8, ack_delay: u8) -> u8 {
+    let round_trip = lifetime.saturating_add(1);
+    let comparable = round_trip.abs_diff(ack_delay) <= 1;
+    round_trip.max(ack_delay).saturating_add(comparable.into()).min(31)
+}
