@@ -7,6 +7,7 @@
 pub mod abi;
 pub mod backend;
 pub mod ibv;
+pub mod kernel;
 pub mod proto;
 pub mod settings;
 pub mod soft;

@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 
 use super::Address;
+use super::cma::rdma_port_space::*;
 use super::verbs::{ibv_ah_attr, ibv_sa_path_rec};
 use crate::wire::Gid;
 
@@ -21,10 +22,10 @@ pub struct Membership(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u16)]
 pub enum PortSpace {
-    Ipoib = 0x0002,
-    Tcp = 0x0106,
-    Udp = 0x0111,
-    Ib = 0x013f,
+    Ipoib = RDMA_PS_IPOIB as u16,
+    Tcp = RDMA_PS_TCP as u16,
+    Udp = RDMA_PS_UDP as u16,
+    Ib = RDMA_PS_IB as u16,
 }
 
 impl PortSpace {
@@ -35,26 +36,28 @@ impl PortSpace {
 
 /// `enum rdma_cm_event_type`.
 pub mod event {
-    pub const ADDR_RESOLVED: u32 = 0;
-    pub const ADDR_ERROR: u32 = 1;
-    pub const ROUTE_RESOLVED: u32 = 2;
-    pub const ROUTE_ERROR: u32 = 3;
-    pub const CONNECT_REQUEST: u32 = 4;
-    pub const CONNECT_RESPONSE: u32 = 5;
-    pub const CONNECT_ERROR: u32 = 6;
-    pub const UNREACHABLE: u32 = 7;
-    pub const REJECTED: u32 = 8;
-    pub const ESTABLISHED: u32 = 9;
-    pub const DISCONNECTED: u32 = 10;
-    pub const DEVICE_REMOVAL: u32 = 11;
-    pub const MULTICAST_JOIN: u32 = 12;
-    pub const MULTICAST_ERROR: u32 = 13;
-    pub const ADDR_CHANGE: u32 = 14;
-    pub const TIMEWAIT_EXIT: u32 = 15;
-    pub const ADDRINFO_RESOLVED: u32 = 16;
-    pub const ADDRINFO_ERROR: u32 = 17;
-    pub const USER: u32 = 18;
-    pub const INTERNAL: u32 = 19;
+    use crate::backend::cma::rdma_cm_event_type::*;
+
+    pub const ADDR_RESOLVED: u32 = RDMA_CM_EVENT_ADDR_RESOLVED as u32;
+    pub const ADDR_ERROR: u32 = RDMA_CM_EVENT_ADDR_ERROR as u32;
+    pub const ROUTE_RESOLVED: u32 = RDMA_CM_EVENT_ROUTE_RESOLVED as u32;
+    pub const ROUTE_ERROR: u32 = RDMA_CM_EVENT_ROUTE_ERROR as u32;
+    pub const CONNECT_REQUEST: u32 = RDMA_CM_EVENT_CONNECT_REQUEST as u32;
+    pub const CONNECT_RESPONSE: u32 = RDMA_CM_EVENT_CONNECT_RESPONSE as u32;
+    pub const CONNECT_ERROR: u32 = RDMA_CM_EVENT_CONNECT_ERROR as u32;
+    pub const UNREACHABLE: u32 = RDMA_CM_EVENT_UNREACHABLE as u32;
+    pub const REJECTED: u32 = RDMA_CM_EVENT_REJECTED as u32;
+    pub const ESTABLISHED: u32 = RDMA_CM_EVENT_ESTABLISHED as u32;
+    pub const DISCONNECTED: u32 = RDMA_CM_EVENT_DISCONNECTED as u32;
+    pub const DEVICE_REMOVAL: u32 = RDMA_CM_EVENT_DEVICE_REMOVAL as u32;
+    pub const MULTICAST_JOIN: u32 = RDMA_CM_EVENT_MULTICAST_JOIN as u32;
+    pub const MULTICAST_ERROR: u32 = RDMA_CM_EVENT_MULTICAST_ERROR as u32;
+    pub const ADDR_CHANGE: u32 = RDMA_CM_EVENT_ADDR_CHANGE as u32;
+    pub const TIMEWAIT_EXIT: u32 = RDMA_CM_EVENT_TIMEWAIT_EXIT as u32;
+    pub const ADDRINFO_RESOLVED: u32 = RDMA_CM_EVENT_ADDRINFO_RESOLVED as u32;
+    pub const ADDRINFO_ERROR: u32 = RDMA_CM_EVENT_ADDRINFO_ERROR as u32;
+    pub const USER: u32 = RDMA_CM_EVENT_USER as u32;
+    pub const INTERNAL: u32 = RDMA_CM_EVENT_INTERNAL as u32;
 }
 
 /// Enhanced connection establishment: a vendor's options. Vendor zero means none.
@@ -130,4 +133,22 @@ pub struct Route {
     /// In host byte order.
     pub pkey: u16,
     pub paths: Vec<ibv_sa_path_rec>,
+}
+
+bitflags::bitflags! {
+    /// The parts of a [`Route`].
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Parts: u8 {
+        /// Both addresses, the attachment and the pkey.
+        const ADDRESSES = 1;
+        const GIDS = 2;
+        const PATHS = 4;
+    }
+}
+
+/// A service that is registered with the subnet administrator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service<'a> {
+    Id(u64),
+    Name(&'a [u8]),
 }

@@ -2,7 +2,9 @@
 
 mod address;
 mod caps;
+pub mod cma;
 mod command;
+pub mod ib;
 pub mod verbs;
 
 use std::os::fd::RawFd;
@@ -12,7 +14,7 @@ pub use address::{AF_IB, Address, IbAddress};
 pub use caps::PortCaps;
 pub use command::*;
 
-use crate::sys::Result;
+use crate::sys::{Errno, Result};
 use verbs::{ibv_qp_attr, ibv_qp_type};
 
 /// A future that waits only in [`crate::sys::wait`].
@@ -65,6 +67,21 @@ pub trait Backend: Send + Sync {
 
     /// The id's addresses, device and paths, as far as they are known.
     fn query(&self, id: Id) -> Result<Route>;
+
+    /// At least those `parts` of [`Backend::query`], for a back end where each has a price.
+    fn query_parts(&self, id: Id, _parts: Parts) -> Result<Route> {
+        self.query(id)
+    }
+
+    /// Asks the subnet administrator where a service is. `ADDRINFO_RESOLVED` or `_ERROR` follows.
+    fn resolve_service(&self, _id: Id, _service: Service<'_>) -> Result<()> {
+        Err(Errno::OPNOTSUPP)
+    }
+
+    /// The answer to [`Backend::resolve_service`].
+    fn query_services(&self, _id: Id) -> Result<Vec<IbAddress>> {
+        Err(Errno::OPNOTSUPP)
+    }
 
     /// The attributes, and their mask, that take the id's QP to `state`.
     fn qp_attr(&self, id: Id, state: u32) -> Result<(ibv_qp_attr, u32)>;

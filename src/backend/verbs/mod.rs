@@ -27,4 +27,4 @@ macro_rules! zeroed_default {
         }
     )*};
 }
-use zeroed_default;
+pub(super) use zeroed_default;

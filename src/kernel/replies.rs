@@ -1,0 +1,270 @@
+//! What the kernel writes back, and what it means.
+//!
+//! An older kernel fills in only the start of a reply, so each begins as the value that means
+//! "not known".
+
+#![forbid(unsafe_code)]
+
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::commands::{AnyRoom, ConnParam, DataRoom, Ece, IpRoom, layouts};
+use crate::backend::cma::be16;
+use crate::backend::verbs::{
+    ibv_ah_attr, ibv_global_route, ibv_qp_attr, ibv_qp_cap, ibv_sa_path_rec,
+};
+use crate::backend::{self, Address, Attachment, IbAddress, Param, Route, UdParam, event};
+use crate::wire::Gid;
+
+const NO_INDEX: u32 = u32::MAX;
+/// A path's MTU, rate and lifetime are exact, not bounds.
+const EXACTLY: u8 = 2;
+
+layouts! {
+    AhAttr {
+        dgid: Gid, flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8, reserved: u8,
+        dlid: u16, sl: u8, src_path_bits: u8, static_rate: u8, is_global: u8, port_num: u8,
+        padding: u8,
+    }
+    QpAttr {
+        mask: u32, state: u32, current_state: u32, path_mtu: u32, path_mig_state: u32, qkey: u32,
+        rq_psn: u32, sq_psn: u32, dest_qp_num: u32, access: u32, ah: AhAttr, alt_ah: AhAttr,
+        cap: [u32; 5], pkey_index: u16, alt_pkey_index: u16, sqd_notify: u8, sq_draining: u8,
+        max_rd_atomic: u8, max_dest_rd_atomic: u8, min_rnr_timer: u8, port_num: u8, timeout: u8,
+        retry_cnt: u8, rnr_retry: u8, alt_port_num: u8, alt_timeout: u8, reserved: [u8; 5],
+    }
+    Datagram { qp_num: u32, qkey: u32, ah: AhAttr, data: DataRoom, data_len: u8, padding: [u8; 7] }
+    /// Kernels before 5.8 stop short of `ece`.
+    Event {
+        uid: u64, id: u32, kind: u32, status: i32, param: [u8; size_of::<Datagram>()],
+        reserved: u32, ece: Ece,
+    }
+    /// Kernels before 5.8 stop short of `device_index`.
+    Addresses {
+        guid: u64, port_num: u8, reserved: u8, pkey: be16, source_len: u16, destination_len: u16,
+        source: AnyRoom, destination: AnyRoom, device_index: u32, padding: u32,
+    }
+    /// A subnet administrator's path record, big-endian, after its flags.
+    PackedPath {
+        flags: u32, reserved: u32, service_id: u64, dgid: Gid, sgid: Gid, dlid: be16, slid: be16,
+        label_and_hops: u32, traffic_class: u8, reversible: u8, pkey: be16, qos_and_sl: be16,
+        mtu: u8, rate: u8, lifetime: u8, padding: [u8; 7],
+    }
+    Paths { count: u32, reserved: u32, paths: [PackedPath; 6] }
+    UnpackedPath {
+        dgid: Gid, sgid: Gid, dlid: be16, slid: be16, raw_traffic: i32, flow_label: u32,
+        reversible: i32, mtu: u32, pkey: be16, hop_limit: u8, traffic_class: u8, numb_path: u8,
+        sl: u8, mtu_selector: u8, rate_selector: u8, rate: u8, lifetime_selector: u8, lifetime: u8,
+        preference: u8,
+    }
+    /// All that a kernel without `AF_IB` tells of an id.
+    IpRoute {
+        guid: u64, paths: [UnpackedPath; 2], source: IpRoom, destination: IpRoom, count: u32,
+        port_num: u8, reserved: [u8; 3], device_index: u32, padding: u32,
+    }
+    /// A subnet administrator's service record, big-endian.
+    ServiceRecord { service_id: u64, gid: Gid, pkey: be16, rest: [u8; 150] }
+}
+
+/// A device's GUID may be zero, so it is the port that tells whether there is one.
+fn attachment(guid: u64, index: u32, port_num: u8) -> Option<Attachment> {
+    let device_index = (index != NO_INDEX).then_some(index);
+    (port_num != 0).then_some(Attachment { guid, device_index, port_num })
+}
+
+impl Addresses {
+    pub fn unknown() -> Self {
+        Self { device_index: NO_INDEX, ..Self::new_zeroed() }
+    }
+
+    pub fn route(&self) -> Route {
+        Route {
+            source: Address::parse(&self.source),
+            destination: Address::parse(&self.destination),
+            attachment: attachment(self.guid, self.device_index, self.port_num),
+            pkey: u16::from_be(self.pkey),
+            ..Route::default()
+        }
+    }
+
+    /// The source and destination of a reply to [`super::commands::Topic::Gids`].
+    pub fn gids(&self) -> [Gid; 2] {
+        [&self.source, &self.destination].map(|room| match Address::parse(room) {
+            Some(Address::Ib(address)) => address.gid,
+            _ => Gid::ZERO,
+        })
+    }
+}
+
+impl Paths {
+    pub fn records(&self) -> Vec<ibv_sa_path_rec> {
+        self.paths.iter().take(self.count as usize).map(PackedPath::record).collect()
+    }
+}
+
+impl PackedPath {
+    fn record(&self) -> ibv_sa_path_rec {
+        let label_and_hops = u32::from_be(self.label_and_hops);
+        let without_selector = |byte: u8| byte & 0x3f;
+        ibv_sa_path_rec {
+            dgid: self.dgid.into(),
+            sgid: self.sgid.into(),
+            dlid: self.dlid,
+            slid: self.slid,
+            raw_traffic: 0,
+            flow_label: (label_and_hops >> 8 & 0xf_ffff).to_be(),
+            hop_limit: label_and_hops as u8,
+            traffic_class: self.traffic_class,
+            reversible: (self.reversible >> 7).into(),
+            numb_path: 1,
+            pkey: self.pkey,
+            sl: u16::from_be(self.qos_and_sl) as u8 & 0xf,
+            mtu_selector: EXACTLY,
+            mtu: without_selector(self.mtu),
+            rate_selector: EXACTLY,
+            rate: without_selector(self.rate),
+            packet_life_time_selector: EXACTLY,
+            packet_life_time: without_selector(self.lifetime),
+            // Programs find the path's flags here.
+            preference: self.flags as u8,
+        }
+    }
+}
+
+impl IpRoute {
+    pub fn unknown() -> Self {
+        Self { device_index: NO_INDEX, ..Self::new_zeroed() }
+    }
+
+    pub fn route(&self) -> Route {
+        // The first path holds these three even while there is no path.
+        let UnpackedPath { sgid, dgid, pkey, .. } = self.paths[0];
+        Route {
+            source: Address::parse(&self.source),
+            destination: Address::parse(&self.destination),
+            attachment: attachment(self.guid, self.device_index, self.port_num),
+            sgid,
+            dgid,
+            pkey: u16::from_be(pkey),
+            paths: self.paths.iter().take(self.count as usize).map(UnpackedPath::record).collect(),
+        }
+    }
+}
+
+impl UnpackedPath {
+    fn record(&self) -> ibv_sa_path_rec {
+        ibv_sa_path_rec {
+            dgid: self.dgid.into(),
+            sgid: self.sgid.into(),
+            dlid: self.dlid,
+            slid: self.slid,
+            raw_traffic: self.raw_traffic,
+            flow_label: self.flow_label,
+            hop_limit: self.hop_limit,
+            traffic_class: self.traffic_class,
+            reversible: self.reversible,
+            numb_path: self.numb_path,
+            pkey: self.pkey,
+            sl: self.sl,
+            mtu_selector: self.mtu_selector,
+            mtu: self.mtu as u8,
+            rate_selector: self.rate_selector,
+            rate: self.rate,
+            packet_life_time_selector: self.lifetime_selector,
+            packet_life_time: self.lifetime,
+            preference: self.preference,
+        }
+    }
+}
+
+impl ServiceRecord {
+    pub fn address(&self) -> IbAddress {
+        IbAddress {
+            pkey: u16::from_be(self.pkey),
+            gid: self.gid,
+            service_id: u64::from_be(self.service_id),
+            service_id_mask: u64::MAX,
+            ..IbAddress::default()
+        }
+    }
+}
+
+impl From<AhAttr> for ibv_ah_attr {
+    fn from(ah: AhAttr) -> Self {
+        let AhAttr { flow_label, sgid_index, hop_limit, traffic_class, .. } = ah;
+        let AhAttr { dlid, sl, src_path_bits, static_rate, is_global, port_num, .. } = ah;
+        let dgid = ah.dgid.into();
+        let grh = ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class };
+        Self { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num }
+    }
+}
+
+impl From<QpAttr> for ibv_qp_attr {
+    fn from(attr: QpAttr) -> Self {
+        let [max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data] = attr.cap;
+        Self {
+            qp_state: attr.state,
+            cur_qp_state: attr.current_state,
+            path_mtu: attr.path_mtu,
+            path_mig_state: attr.path_mig_state,
+            qkey: attr.qkey,
+            rq_psn: attr.rq_psn,
+            sq_psn: attr.sq_psn,
+            dest_qp_num: attr.dest_qp_num,
+            qp_access_flags: attr.access,
+            cap: ibv_qp_cap {
+                max_send_wr,
+                max_recv_wr,
+                max_send_sge,
+                max_recv_sge,
+                max_inline_data,
+            },
+            ah_attr: attr.ah.into(),
+            alt_ah_attr: attr.alt_ah.into(),
+            pkey_index: attr.pkey_index,
+            alt_pkey_index: attr.alt_pkey_index,
+            en_sqd_async_notify: attr.sqd_notify,
+            sq_draining: attr.sq_draining,
+            max_rd_atomic: attr.max_rd_atomic,
+            max_dest_rd_atomic: attr.max_dest_rd_atomic,
+            min_rnr_timer: attr.min_rnr_timer,
+            port_num: attr.port_num,
+            timeout: attr.timeout,
+            retry_cnt: attr.retry_cnt,
+            rnr_retry: attr.rnr_retry,
+            alt_port_num: attr.alt_port_num,
+            alt_timeout: attr.alt_timeout,
+            rate_limit: 0,
+        }
+    }
+}
+
+impl Event {
+    /// The parameters, which are laid out by the kind of id and not by the kind of event.
+    pub fn param(&self, datagram: bool) -> Param {
+        if matches!(self.kind, event::USER | event::INTERNAL) {
+            Param::Arg(self.param_as())
+        } else if datagram {
+            let ud: Datagram = self.param_as();
+            let private_data = ud.data[..ud.data_len.into()].to_vec();
+            let Datagram { qp_num, qkey, .. } = ud;
+            Param::Ud(UdParam { private_data, ah_attr: ud.ah.into(), qp_num, qkey })
+        } else {
+            let conn: ConnParam = self.param_as();
+            Param::Conn(backend::ConnParam {
+                private_data: conn.data[..conn.data_len.into()].to_vec(),
+                qp_num: conn.qp_num,
+                qkey: conn.qkey,
+                srq: conn.srq != 0,
+                responder_resources: conn.responder_resources,
+                initiator_depth: conn.initiator_depth,
+                flow_control: conn.flow_control,
+                retry_count: conn.retry_count,
+                rnr_retry_count: conn.rnr_retry_count,
+            })
+        }
+    }
+
+    fn param_as<T: FromBytes>(&self) -> T {
+        T::read_from_prefix(&self.param).expect("a member of the union").0
+    }
+}
