@@ -3,5 +3,9 @@
 #![forbid(unsafe_code)]
 
 pub mod ib_cm;
+#[cfg(test)]
+mod model;
+pub mod mpa;
+pub mod rdmap;
 pub mod timing;
 pub mod work;

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod gid;
+pub mod iwarp;
 pub mod mad;
 pub mod roce;
 
