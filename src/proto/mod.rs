@@ -6,6 +6,9 @@ pub mod ib_cm;
 #[cfg(test)]
 mod model;
 pub mod mpa;
+pub mod rc;
 pub mod rdmap;
+pub mod segment;
 pub mod timing;
+pub mod uc;
 pub mod work;

@@ -1,0 +1,331 @@
+//! The half of a reliable connection that carries out requests, once each and in order.
+
+use std::collections::VecDeque;
+
+use super::early::{Allowance, Early};
+use super::sequence::{self, Gap, SPAN, Seq};
+use crate::proto::segment::Framing;
+use crate::proto::work::{Atomic, Failure, Queues, Refusal, Remote};
+use crate::wire::roce::{Aeth, Body, Header, Nak, Packet, Position, Reth, Syndrome};
+
+/// The most READs and atomics that wait for their answer to leave; a QP's limit is one byte.
+const MOST_ANSWERS: usize = 256;
+/// The longest message that InfiniBand allows.
+const LONGEST_READ: u32 = 1 << 31;
+
+#[derive(Clone, Debug)]
+pub struct ResponderConfig {
+    pub framing: Framing,
+    pub first_psn: u32,
+    pub min_rnr_timer: u8,
+    /// How many READs and atomics the peer may have outstanding.
+    pub max_dest_rd_atomic: u8,
+    /// Present when retransmission is selective.
+    pub selective: Option<Allowance>,
+}
+
+/// A response that is more than an acknowledgement.
+#[derive(Clone, Copy, Debug)]
+struct Answer {
+    /// The next packet of it.
+    seq: Seq,
+    content: Content,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Content {
+    Read { rest: Reth, started: bool },
+    Atomic(u64),
+}
+
+/// The acknowledgement to send once all answers have left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Owed {
+    Nothing,
+    Ack,
+    /// A sequence NAK, because this later packet arrived.
+    Missing(Seq),
+    NotReady,
+    Fatal(Nak),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Open,
+    /// A NAK has told the requester to go back, so later packets are dropped in silence.
+    AwaitingRetry,
+    Failed,
+}
+
+#[derive(Debug)]
+pub struct Responder {
+    framing: Framing,
+    min_rnr_timer: u8,
+    state: State,
+    expected: Seq,
+    /// Messages finished.
+    msn: u32,
+    inside_message: bool,
+    owed: Owed,
+    /// In order of sequence.
+    answers: VecDeque<Answer>,
+    /// The results of the latest atomics, which must not run twice.
+    results: VecDeque<(Seq, u64)>,
+    most_results: usize,
+    early: Option<Early>,
+}
+
+impl Responder {
+    pub fn new(config: ResponderConfig) -> Self {
+        Self {
+            framing: config.framing,
+            min_rnr_timer: config.min_rnr_timer,
+            state: State::Open,
+            expected: sequence::first(config.first_psn),
+            msn: 0,
+            inside_message: false,
+            owed: Owed::Nothing,
+            answers: VecDeque::new(),
+            results: VecDeque::new(),
+            most_results: config.max_dest_rd_atomic.max(1).into(),
+            early: config.selective.map(Early::new),
+        }
+    }
+
+    pub fn set_min_rnr_timer(&mut self, code: u8) {
+        self.min_rnr_timer = code;
+    }
+
+    /// Whether a READ or atomic waits for its answer. A READ sees memory as it is when the answer
+    /// leaves, so the caller should poll before it hands over later requests.
+    pub fn has_answers(&self) -> bool {
+        !self.answers.is_empty()
+    }
+
+    pub fn handle_packet(&mut self, queues: &mut impl Queues, packet: &Packet<'_>) {
+        if self.state == State::Failed {
+            return;
+        }
+        let seq = sequence::unwrap(packet.header.psn, self.expected);
+        if seq < self.expected {
+            self.on_duplicate(queues, seq, &packet.header.body);
+        } else if seq > self.expected {
+            self.on_early(seq, packet);
+        } else {
+            self.on_expected(queues, packet);
+            self.catch_up(queues);
+        }
+    }
+
+    fn on_expected(&mut self, queues: &mut impl Queues, packet: &Packet<'_>) {
+        self.state = State::Open;
+        match self.execute(queues, packet) {
+            Ok(()) if packet.header.ack_request && is_message(packet) => self.owed = Owed::Ack,
+            // A NAK that has not left yet is out of date.
+            Ok(()) if self.owed != Owed::Nothing => self.owed = Owed::Ack,
+            Ok(()) => {}
+            Err(refusal) => self.on_refused(refusal),
+        }
+    }
+
+    fn execute(&mut self, queues: &mut impl Queues, packet: &Packet<'_>) -> Result<(), Refusal> {
+        let refuse = |queues: &mut _| {
+            Queues::refuse(queues, Refusal::Malformed);
+            Refusal::Malformed
+        };
+        if is_message(packet) {
+            let (piece, ending) = self.framing.piece(packet).map_err(|_| refuse(queues))?;
+            queues.place(piece, ending, packet.payload)?;
+            self.inside_message = ending.is_none();
+            self.msn = self.msn.wrapping_add(ending.is_some().into());
+            self.expected += 1;
+            return Ok(());
+        }
+        if self.inside_message || !packet.payload.is_empty() || self.answers.len() >= MOST_ANSWERS {
+            return Err(refuse(queues));
+        }
+        let (content, packets) = match packet.header.body {
+            Body::Read(source) if source.len <= LONGEST_READ => {
+                queues.check_read(remote(source), source.len)?;
+                (Content::Read { rest: source, started: false }, self.framing.packets(source.len))
+            }
+            Body::CompareSwap { addr, key, swap, compare } => {
+                let op = Atomic::CompareSwap { compare, swap };
+                (self.remember(queues.atomic(Remote { key, addr }, op)?), 1)
+            }
+            Body::FetchAdd { addr, key, add } => {
+                (self.remember(queues.atomic(Remote { key, addr }, Atomic::FetchAdd(add))?), 1)
+            }
+            _ => return Err(refuse(queues)),
+        };
+        self.answers.push_back(Answer { seq: self.expected, content });
+        self.msn = self.msn.wrapping_add(1);
+        self.expected += Seq::from(packets);
+        Ok(())
+    }
+
+    fn remember(&mut self, original: u64) -> Content {
+        if self.results.len() == self.most_results {
+            self.results.pop_front();
+        }
+        self.results.push_back((self.expected, original));
+        Content::Atomic(original)
+    }
+
+    fn on_refused(&mut self, refusal: Refusal) {
+        (self.state, self.owed) = match refusal.failure() {
+            Failure::RnrRetryExceeded => (State::AwaitingRetry, Owed::NotReady),
+            Failure::RemoteAccess => (State::Failed, Owed::Fatal(Nak::RemoteAccess)),
+            Failure::RemoteOperation => (State::Failed, Owed::Fatal(Nak::RemoteOperation)),
+            _ => (State::Failed, Owed::Fatal(Nak::InvalidRequest)),
+        };
+        if let Some(early) = &mut self.early {
+            early.clear();
+        }
+    }
+
+    /// Carries out the kept requests whose turn has come, and reports the next gap if there is one.
+    /// It pauses at a READ, which must be answered before a later request can stop the QP.
+    fn catch_up(&mut self, queues: &mut impl Queues) {
+        let before = self.expected;
+        while !self.has_answers()
+            && let Some(kept) = self.early.as_mut().and_then(|early| early.take_due(self.expected))
+        {
+            if kept.seq == self.expected {
+                self.on_expected(queues, &kept.packet());
+            }
+        }
+        if self.expected != before && self.state == State::Open {
+            let rest = self.early.as_ref().and_then(Early::bounds);
+            self.owed = rest.map_or(Owed::Ack, |(_, last)| Owed::Missing(last));
+        }
+    }
+
+    fn on_early(&mut self, seq: Seq, packet: &Packet<'_>) {
+        if self.state != State::Open {
+            return;
+        }
+        match &mut self.early {
+            Some(_) if seq - self.expected >= Seq::from(SPAN) => return,
+            Some(early) => early.keep(seq, packet),
+            None => self.state = State::AwaitingRetry,
+        }
+        self.owed = Owed::Missing(seq);
+    }
+
+    fn on_duplicate(&mut self, queues: &mut impl Queues, seq: Seq, body: &Body) {
+        let content = match *body {
+            Body::Read(source) => {
+                if seq + Seq::from(self.framing.packets(source.len)) > self.expected {
+                    return;
+                }
+                if let Err(refusal) = queues.check_read(remote(source), source.len) {
+                    return self.fail_at(seq, refusal);
+                }
+                Content::Read { rest: source, started: false }
+            }
+            Body::CompareSwap { .. } | Body::FetchAdd { .. } => {
+                let Some(result) = self.results.iter().find(|(at, _)| *at == seq) else { return };
+                Content::Atomic(result.1)
+            }
+            _ => {
+                if self.owed == Owed::Nothing {
+                    self.owed = Owed::Ack;
+                }
+                return;
+            }
+        };
+        // It replaces what is left of an earlier answer to the same request.
+        let (answer, framing) = (Answer { seq, content }, self.framing);
+        self.answers.retain(|other| other.end(&framing) != answer.end(&framing));
+        if self.answers.len() < MOST_ANSWERS / 2 {
+            self.answers.insert(self.answers.partition_point(|other| other.seq < seq), answer);
+        }
+    }
+
+    /// A READ that was accepted cannot be answered after all.
+    fn fail_at(&mut self, seq: Seq, refusal: Refusal) {
+        self.answers.clear();
+        self.expected = seq;
+        self.on_refused(refusal);
+    }
+
+    /// Writes the next response and returns its length.
+    pub fn poll_transmit(&mut self, queues: &mut impl Queues, buffer: &mut [u8]) -> Option<usize> {
+        self.catch_up(queues);
+        if let Some(answer) = self.answers.pop_front() {
+            match self.emit_answer(queues, answer, buffer) {
+                Ok(len) => return Some(len),
+                Err(refusal) => self.fail_at(answer.seq, refusal),
+            }
+        }
+        let (seq, syndrome, msn) = match std::mem::replace(&mut self.owed, Owed::Nothing) {
+            Owed::Nothing => return None,
+            Owed::Ack => (self.expected - 1, Syndrome::Ack, self.msn),
+            Owed::Missing(witness) => {
+                let msn = self.gap(witness).map_or(self.msn, Gap::encode);
+                (self.expected, Syndrome::Nak(Nak::Sequence), msn)
+            }
+            Owed::NotReady => (self.expected, Syndrome::NotReady(self.min_rnr_timer), self.msn),
+            Owed::Fatal(code) => (self.expected, Syndrome::Nak(code), self.msn),
+        };
+        Some(self.header(seq, Body::Acknowledge(Aeth { syndrome, msn })).emit(0, buffer).0)
+    }
+
+    fn gap(&self, witness: Seq) -> Option<Gap> {
+        // With no allowance left, the witness itself was dropped.
+        let end = self.early.as_ref()?.bounds().map_or(witness + 1, |(first, _)| first);
+        Some(Gap { len: (end - self.expected) as u32, witness: (witness - self.expected) as u32 })
+    }
+
+    fn emit_answer(
+        &mut self,
+        queues: &mut impl Queues,
+        Answer { seq, content }: Answer,
+        buffer: &mut [u8],
+    ) -> Result<usize, Refusal> {
+        let aeth = Aeth { syndrome: Syndrome::Ack, msn: self.msn };
+        let (rest, started) = match content {
+            Content::Read { rest, started } => (rest, started),
+            Content::Atomic(original) => {
+                let body = Body::AtomicAcknowledge { aeth, original };
+                return Ok(self.header(seq, body).emit(0, buffer).0);
+            }
+        };
+        let len = rest.len.min(self.framing.mtu);
+        let position = Position::new(!started, len == rest.len);
+        let header = self.header(seq, Body::ReadResponse { position, aeth });
+        let (packet_len, payload) = header.emit(len as usize, buffer);
+        if len > 0 {
+            queues.read(remote(rest), payload)?;
+        }
+        if !position.ends() {
+            let addr = rest.addr.wrapping_add(len.into());
+            let rest = Reth { addr, len: rest.len - len, ..rest };
+            let content = Content::Read { rest, started: true };
+            self.answers.push_front(Answer { seq: seq + 1, content });
+        }
+        Ok(packet_len)
+    }
+
+    fn header(&self, seq: Seq, body: Body) -> Header {
+        Header::new(self.framing.remote_qpn, sequence::psn(seq), body)
+    }
+}
+
+impl Answer {
+    fn end(&self, framing: &Framing) -> Seq {
+        match self.content {
+            Content::Read { rest, .. } => self.seq + Seq::from(framing.packets(rest.len)),
+            Content::Atomic(_) => self.seq + 1,
+        }
+    }
+}
+
+fn is_message(packet: &Packet<'_>) -> bool {
+    matches!(packet.header.body, Body::Send { .. } | Body::Write { .. })
+}
+
+fn remote(reth: Reth) -> Remote {
+    Remote { key: reth.key, addr: reth.addr }
+}

@@ -1,0 +1,7 @@
+//! The RC and UC state machines, against model queue pairs and a simulated network.
+
+mod network;
+mod queues;
+mod reliable;
+mod seeded;
+mod unreliable;

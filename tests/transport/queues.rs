@@ -1,0 +1,162 @@
+//! A queue pair made of vectors, which records all that a transport does to it.
+
+use std::collections::VecDeque;
+
+use wirecm::proto::work::{
+    Atomic, Ending, Failure, LocalFault, Op, Piece, Queues, Refusal, Remote, Request,
+};
+
+/// The key of the one region.
+pub const KEY: u32 = 0x1234;
+
+#[derive(Clone, Debug)]
+pub struct Work {
+    pub request: Request,
+    /// The payload to send, or the response so far.
+    pub data: Vec<u8>,
+}
+
+/// An operation that the responder has carried out.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Executed {
+    Message { to: Option<u64>, data: Vec<u8>, ending: Ending },
+    Atomic(Atomic),
+}
+
+#[derive(Default)]
+pub struct Model {
+    pub posted: VecDeque<Work>,
+    outstanding: VecDeque<Work>,
+    pub completed: Vec<Work>,
+    pub failure: Option<Failure>,
+    pub refusal: Option<Refusal>,
+    pub receives: usize,
+    /// What READs see. WRITEs are only recorded, so that no READ depends on timing.
+    pub memory: Vec<u8>,
+    pub counter: u64,
+    pub executed: Vec<Executed>,
+    partial: Option<(Option<u64>, Vec<u8>)>,
+}
+
+pub fn apply(op: Atomic, value: u64) -> u64 {
+    match op {
+        Atomic::CompareSwap { compare, swap } if value == compare => swap,
+        Atomic::CompareSwap { .. } => value,
+        Atomic::FetchAdd(add) => value.wrapping_add(add),
+    }
+}
+
+impl Model {
+    pub fn post(&mut self, op: Op, data: Vec<u8>, ending: Ending) {
+        self.posted
+            .push_back(Work { request: Request { op, len: data.len() as u32, ending }, data });
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.failure.is_some() || self.refusal.is_some()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_stopped() || self.posted.is_empty() && self.outstanding.is_empty()
+    }
+
+    fn check(&mut self, key: u32) -> Result<(), Refusal> {
+        if self.is_stopped() {
+            return Err(Refusal::Disabled);
+        }
+        if key != KEY {
+            self.refuse(Refusal::BadKey);
+            return Err(Refusal::BadKey);
+        }
+        Ok(())
+    }
+}
+
+impl Queues for Model {
+    fn issue(&mut self) -> Option<Request> {
+        if self.is_stopped() {
+            return None;
+        }
+        self.outstanding.push_back(self.posted.pop_front()?);
+        self.outstanding.back().map(|work| work.request)
+    }
+
+    fn outstanding(&self) -> usize {
+        self.outstanding.len()
+    }
+
+    fn request(&self, index: usize) -> Option<Request> {
+        self.outstanding.get(index).map(|work| work.request)
+    }
+
+    fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), LocalFault> {
+        into.copy_from_slice(&self.outstanding[index].data[offset as usize..][..into.len()]);
+        Ok(())
+    }
+
+    fn scatter(&mut self, index: usize, offset: u32, from: &[u8]) -> Result<(), LocalFault> {
+        self.outstanding[index].data[offset as usize..][..from.len()].copy_from_slice(from);
+        Ok(())
+    }
+
+    fn complete(&mut self) {
+        self.completed.push(self.outstanding.pop_front().expect("an outstanding request"));
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        if !self.is_stopped() {
+            assert!(!self.outstanding.is_empty(), "{failure:?} with nothing outstanding");
+            self.failure = Some(failure);
+            self.outstanding.clear();
+        }
+    }
+
+    fn place(&mut self, piece: Piece, ending: Option<Ending>, data: &[u8]) -> Result<(), Refusal> {
+        self.check(if let Piece::WriteFirst { to, .. } = piece { to.key } else { KEY })?;
+        let starts = matches!(piece, Piece::SendFirst | Piece::WriteFirst { .. });
+        if starts == self.partial.is_some() {
+            self.refuse(Refusal::Malformed);
+            return Err(Refusal::Malformed);
+        }
+        let writes = matches!(piece, Piece::WriteFirst { .. } | Piece::WriteNext);
+        let notifies = ending.is_some_and(|ending| ending.extra != Ending::default().extra);
+        if piece == Piece::SendFirst || writes && notifies {
+            self.receives = self.receives.checked_sub(1).ok_or(Refusal::NoReceive)?;
+        }
+        let to = if let Piece::WriteFirst { to, .. } = piece { Some(to.addr) } else { None };
+        self.partial.get_or_insert((to, Vec::new())).1.extend_from_slice(data);
+        if let Some(ending) = ending {
+            let (to, data) = self.partial.take().expect("just inserted");
+            self.executed.push(Executed::Message { to, data, ending });
+        }
+        Ok(())
+    }
+
+    fn abandon(&mut self) {
+        self.partial = None;
+    }
+
+    fn check_read(&mut self, from: Remote, len: u32) -> Result<(), Refusal> {
+        assert!(from.addr as usize + len as usize <= self.memory.len());
+        self.check(from.key)
+    }
+
+    fn read(&mut self, from: Remote, into: &mut [u8]) -> Result<(), Refusal> {
+        self.check(from.key)?;
+        into.copy_from_slice(&self.memory[from.addr as usize..][..into.len()]);
+        Ok(())
+    }
+
+    fn atomic(&mut self, at: Remote, op: Atomic) -> Result<u64, Refusal> {
+        self.check(at.key)?;
+        self.executed.push(Executed::Atomic(op));
+        let original = self.counter;
+        self.counter = apply(op, original);
+        Ok(original)
+    }
+
+    fn refuse(&mut self, refusal: Refusal) {
+        self.refusal = Some(refusal);
+        self.outstanding.clear();
+    }
+}
