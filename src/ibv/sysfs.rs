@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use once_cell::race::OnceBox;
 
-use crate::sys::{self, Errno, Fd, Result};
+use crate::sys::{self, Errno, Result};
 
 /// Where sysfs is mounted: `SYSFS_PATH`, or `/sys`.
 pub fn root() -> &'static CStr {
@@ -26,7 +26,7 @@ pub fn root() -> &'static CStr {
 pub fn read(directory: &CStr, file: &CStr, buffer: &mut [u8]) -> Result<usize> {
     let path = [directory.to_bytes(), b"/", file.to_bytes()].concat();
     let path = std::ffi::OsString::from_vec(path);
-    let file = Fd::open(|| std::fs::File::open(path).map_err(sys::from_io))?;
+    let file = std::fs::File::open(path).map_err(sys::from_io)?;
     let read = rustix::io::read(&file, &mut *buffer)?;
     let length = buffer[..read].strip_suffix(b"\n").map_or(read, <[u8]>::len);
     *buffer.get_mut(length).ok_or(Errno::OVERFLOW)? = 0;

@@ -1,0 +1,90 @@
+project(
+  'wirecm',
+  'c',
+  version: run_command('sed', '-n', '/^version = /{s/.*"\\(.*\\)"/\\1/p;q}', files('Cargo.toml'), check: true).stdout().strip(),
+  license: 'MIT OR Apache-2.0',
+  meson_version: '>= 0.61',
+  default_options: ['buildtype=release', 'c_std=gnu11', 'warning_level=2'],
+)
+
+fs = import('fs')
+cc = meson.get_compiler('c')
+system_verbs = dependency('libibverbs')
+verbs_headers = system_verbs.partial_dependency(compile_args: true, includes: true)
+
+# Nothing lands where it would shadow the system's librdmacm.
+private_libdir = get_option('libdir') / 'wirecm'
+private_includedir = get_option('includedir') / 'wirecm'
+
+# Cargo compiles. The buildtype `debug` is its dev profile, and every other its release profile.
+cargo_profile = get_option('buildtype') == 'debug' ? 'dev' : 'release'
+cargo_target_dir = meson.project_source_root() / get_option('cargo_target_dir')
+cargo_output = cargo_target_dir / (cargo_profile == 'dev' ? 'debug' : 'release')
+cargo_build = custom_target(
+  'cargo',
+  output: ['libwirecm.a', 'wirecm'],
+  command: [
+    'sh', '-c', 'from=$1 to=$2; shift 2; "$@" && cp -pu "$from/libwirecm.a" "$from/wirecm" "$to"',
+    'sh', cargo_output, '@OUTDIR@',
+    find_program('cargo'), 'build', '--locked', '--profile', cargo_profile,
+    '--manifest-path', files('Cargo.toml'), '--target-dir', cargo_target_dir,
+  ],
+  build_always_stale: true,
+  console: true,
+  install: true,
+  install_dir: [false, get_option('bindir')],
+)
+wirecm_command = cargo_build[1]
+
+# The C compiler links, because rustc cannot give a cdylib symbol versions.
+private_node = run_command(
+  'grep', '-aom1', 'IBVERBS_PRIVATE_[0-9]*', system_verbs.get_variable('libdir') / 'libibverbs.so',
+  check: true,
+).stdout().split()[0]
+symbols = configure_file(
+  input: 'src/abi/symbols.map.in',
+  output: 'symbols.map',
+  configuration: {'private_node': private_node},
+)
+wirecm_library = shared_library(
+  'rdmacm',
+  link_whole: cargo_build[0],
+  link_args: [
+    '-Wl,--version-script=' + meson.current_build_dir() / 'symbols.map',
+    '-Wl,--gc-sections', '-Wl,-Bsymbolic-functions', '-Wl,-z,nodelete', '-Wl,-z,now',
+  ],
+  link_depends: symbols,
+  dependencies: [dependency('threads'), cc.find_library('dl'), cc.find_library('m')],
+  soversion: '1',
+  install: true,
+  install_dir: private_libdir,
+)
+
+# With this link, `-libverbs` and dlopen("libibverbs.so") find wirecm too.
+verbs_link = custom_target(
+  output: 'libibverbs.so',
+  command: ['ln', '-sf', 'librdmacm.so.1', '@OUTPUT@'],
+  depends: wirecm_library,
+  build_by_default: true,
+)
+install_symlink('libibverbs.so', pointing_to: 'librdmacm.so.1', install_dir: private_libdir)
+
+# What `wirecm run` preloads beside the library, to show built-in devices in /sys and /dev.
+wirecm_view = shared_module(
+  'wirecm-view',
+  files('src/view/directories.c', 'src/view/files.c', 'src/view/tree.c'),
+  dependencies: [verbs_headers, cc.find_library('dl')],
+  gnu_symbol_visibility: 'hidden',
+  install: true,
+  install_dir: private_libdir,
+)
+
+install_subdir('include', strip_directory: true, install_dir: private_includedir)
+subdir('pkgconfig')
+
+if get_option('tests')
+  subdir('c_tests/abi')
+  if fs.exists('c_tests/meson.build')
+    subdir('c_tests')
+  endif
+endif
