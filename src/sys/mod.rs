@@ -9,6 +9,7 @@ mod fd;
 pub mod fork;
 pub mod random;
 pub mod stderr;
+pub mod udp;
 pub mod wait;
 
 pub use counter::Counter;
