@@ -1,1 +1,5 @@
 //! The built-in devices.
+
+pub mod directory;
+pub mod port;
+pub mod reactor;

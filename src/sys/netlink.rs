@@ -1,0 +1,293 @@
+//! The host's interfaces, addresses and routes, asked of the kernel through rtnetlink.
+
+#![forbid(unsafe_code)]
+
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+use super::{Errno, Fd, Result};
+
+const HEADER_LEN: usize = 16;
+const LINK_LEN: usize = 16;
+const ADDRESS_LEN: usize = 8;
+const ROUTE_LEN: usize = 12;
+const RECEIVE_LEN: usize = 32 * 1024;
+
+const IFLA_EVENT: u16 = 44;
+const IFLA_EVENT_BONDING_FAILOVER: u32 = 3;
+const RTAX_MTU: u16 = 2;
+const RTAX_HOPLIMIT: u16 = 10;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    pub index: u32,
+    pub name: String,
+    pub mac: [u8; 6],
+    pub mtu: u32,
+    /// Switched on, and with a carrier.
+    pub running: bool,
+    pub loopback: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InterfaceAddress {
+    pub interface: u32,
+    pub ip: IpAddr,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct KernelRoute {
+    pub interface: u32,
+    pub source: Option<IpAddr>,
+    pub gateway: Option<IpAddr>,
+    /// The destination is this host.
+    pub local: bool,
+    pub mtu: Option<u32>,
+    pub hop_limit: Option<u32>,
+}
+
+/// What a [`Monitor`] has heard since it was last asked.
+#[derive(Debug, Default)]
+pub struct News {
+    pub interfaces: bool,
+    pub routes: bool,
+    /// Bonds that have moved to another link.
+    pub failovers: Vec<u32>,
+}
+
+fn open() -> Result<Fd> {
+    Fd::open(|| {
+        net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)
+    })
+}
+
+/// Becomes readable when an interface, address, route or rule changes.
+pub struct Monitor(Fd);
+
+impl Monitor {
+    pub fn new() -> Result<Self> {
+        let groups = [
+            libc::RTNLGRP_LINK,
+            libc::RTNLGRP_IPV4_IFADDR,
+            libc::RTNLGRP_IPV4_ROUTE,
+            libc::RTNLGRP_IPV4_RULE,
+            libc::RTNLGRP_IPV6_IFADDR,
+            libc::RTNLGRP_IPV6_ROUTE,
+            libc::RTNLGRP_IPV6_RULE,
+        ];
+        let socket = open()?;
+        net::bind(
+            &socket,
+            &SocketAddrNetlink::new(0, groups.iter().map(|group| 1 << (group - 1)).sum()),
+        )?;
+        Ok(Self(socket))
+    }
+
+    pub fn news(&self) -> News {
+        let mut news = News::default();
+        let mut buffer = [std::mem::MaybeUninit::uninit(); 4096];
+        loop {
+            let bytes = match net::recv(&self.0, &mut buffer, RecvFlags::DONTWAIT) {
+                Ok(((bytes, _), _)) => &*bytes,
+                // Messages were lost, so anything may have changed.
+                Err(Errno::NOBUFS) => &[],
+                Err(_) => return news,
+            };
+            let about_routes = |(kind, _)| (libc::RTM_NEWROUTE..=libc::RTM_DELRULE).contains(&kind);
+            news.routes = true;
+            news.interfaces |= !messages(bytes).next().is_some_and(about_routes);
+            for (_, body) in messages(bytes).filter(|&(kind, _)| kind == libc::RTM_NEWLINK) {
+                if attribute(body, LINK_LEN, IFLA_EVENT).and_then(number)
+                    == Some(IFLA_EVENT_BONDING_FAILOVER)
+                {
+                    news.failovers.extend(body.get(4..).and_then(number));
+                }
+            }
+        }
+    }
+}
+
+impl AsFd for Monitor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Asks questions. The kernel answers within the call, so nothing here waits.
+pub struct Netlink(Fd);
+
+impl Netlink {
+    pub fn new() -> Result<Self> {
+        open().map(Self)
+    }
+
+    pub fn interfaces(&self) -> Result<Vec<Interface>> {
+        self.ask(libc::RTM_GETLINK, libc::NLM_F_DUMP, &[0; LINK_LEN], |body| {
+            let find = |kind| attribute(body, LINK_LEN, kind);
+            let flags = number(body.get(8..)?)?;
+            let name = find(libc::IFLA_IFNAME)?.split(|&byte| byte == 0).next()?;
+            let on = (libc::IFF_UP | libc::IFF_LOWER_UP) as u32;
+            Some(Interface {
+                index: number(body.get(4..)?)?,
+                name: String::from_utf8_lossy(name).into_owned(),
+                mac: find(libc::IFLA_ADDRESS)
+                    .and_then(|mac| mac.try_into().ok())
+                    .unwrap_or_default(),
+                mtu: find(libc::IFLA_MTU).and_then(number)?,
+                running: flags & on == on,
+                loopback: flags & libc::IFF_LOOPBACK as u32 != 0,
+            })
+        })
+    }
+
+    pub fn addresses(&self) -> Result<Vec<InterfaceAddress>> {
+        self.ask(libc::RTM_GETADDR, libc::NLM_F_DUMP, &[0; ADDRESS_LEN], |body| {
+            // On a point-to-point link IFA_ADDRESS is the far end's.
+            let find = |kind| attribute(body, ADDRESS_LEN, kind);
+            let ip = ip(find(libc::IFA_LOCAL).or_else(|| find(libc::IFA_ADDRESS))?)?;
+            Some(InterfaceAddress { interface: number(body.get(4..)?)?, ip })
+        })
+    }
+
+    /// The route that a packet to `to` would take. `interface` is 0 for any.
+    pub fn route(&self, from: Option<IpAddr>, to: IpAddr, interface: u32) -> Result<KernelRoute> {
+        let (family, bits) = if to.is_ipv4() { (libc::AF_INET, 32) } else { (libc::AF_INET6, 128) };
+        let mut request = vec![0; ROUTE_LEN];
+        request[..3].copy_from_slice(&[family as u8, bits, if from.is_some() { bits } else { 0 }]);
+        push_attribute(&mut request, libc::RTA_DST, &octets(to));
+        if let Some(from) = from {
+            push_attribute(&mut request, libc::RTA_SRC, &octets(from));
+        }
+        if interface != 0 {
+            push_attribute(&mut request, libc::RTA_OIF, &interface.to_ne_bytes());
+        }
+        let routes = self.ask(libc::RTM_GETROUTE, 0, &request, |body| {
+            let find = |kind| attribute(body, ROUTE_LEN, kind);
+            let metric = |kind| attribute(find(libc::RTA_METRICS)?, 0, kind).and_then(number);
+            Some(KernelRoute {
+                interface: find(libc::RTA_OIF).and_then(number)?,
+                source: from.or_else(|| find(libc::RTA_PREFSRC).and_then(ip)),
+                gateway: find(libc::RTA_GATEWAY).and_then(ip),
+                local: *body.get(7)? == libc::RTN_LOCAL,
+                mtu: metric(RTAX_MTU),
+                hop_limit: metric(RTAX_HOPLIMIT),
+            })
+        })?;
+        routes.first().copied().ok_or(Errno::NETUNREACH)
+    }
+
+    fn ask<T>(
+        &self,
+        kind: u16,
+        flags: i32,
+        body: &[u8],
+        parse: impl Fn(&[u8]) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let mut request = ((HEADER_LEN + body.len()) as u32).to_ne_bytes().to_vec();
+        request.extend(kind.to_ne_bytes());
+        request.extend(((libc::NLM_F_REQUEST | flags) as u16).to_ne_bytes());
+        request.resize(HEADER_LEN, 0);
+        request.extend(body);
+        net::send(&self.0, &request, SendFlags::empty())?;
+
+        let mut answers = Vec::new();
+        let mut buffer = vec![0; RECEIVE_LEN];
+        loop {
+            let (len, _) = net::recv(&self.0, &mut buffer, RecvFlags::DONTWAIT)?;
+            for (kind, body) in messages(&buffer[..len]) {
+                match i32::from(kind) {
+                    libc::NLMSG_DONE => return Ok(answers),
+                    libc::NLMSG_ERROR => {
+                        let code = number(body).map_or(0, |code| code.wrapping_neg() as i32);
+                        let known = (1..4096).contains(&code);
+                        return Err(if known {
+                            Errno::from_raw_os_error(code)
+                        } else {
+                            Errno::PROTO
+                        });
+                    }
+                    _ => answers.extend(parse(body)),
+                }
+            }
+            if flags & libc::NLM_F_DUMP == 0 {
+                return Ok(answers);
+            }
+        }
+    }
+}
+
+/// The kind and body of each message in a datagram.
+fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let len = number(bytes)? as usize;
+        let message = (short(bytes.get(4..)?)?, bytes.get(HEADER_LEN..len)?);
+        bytes = bytes.get(len.next_multiple_of(4)..).unwrap_or_default();
+        Some(message)
+    })
+}
+
+/// Finds an attribute among those that follow a fixed part of `skip` bytes.
+fn attribute(body: &[u8], skip: usize, wanted: u16) -> Option<&[u8]> {
+    let mut rest = body.get(skip..)?;
+    loop {
+        let len = usize::from(short(rest)?);
+        let value = rest.get(4..len)?;
+        if short(&rest[2..])? & libc::NLA_TYPE_MASK as u16 == wanted {
+            return Some(value);
+        }
+        rest = rest.get(len.next_multiple_of(4)..)?;
+    }
+}
+
+fn push_attribute(request: &mut Vec<u8>, kind: u16, value: &[u8]) {
+    request.extend((4 + value.len() as u16).to_ne_bytes());
+    request.extend(kind.to_ne_bytes());
+    request.extend(value);
+}
+
+fn short(bytes: &[u8]) -> Option<u16> {
+    bytes.first_chunk().copied().map(u16::from_ne_bytes)
+}
+
+fn number(bytes: &[u8]) -> Option<u32> {
+    bytes.first_chunk().copied().map(u32::from_ne_bytes)
+}
+
+fn ip(bytes: &[u8]) -> Option<IpAddr> {
+    <[u8; 4]>::try_from(bytes)
+        .map(IpAddr::from)
+        .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
+        .ok()
+}
+
+fn octets(ip: IpAddr) -> Vec<u8> {
+    match ip {
+        IpAddr::V4(v4) => v4.octets().to_vec(),
+        IpAddr::V6(v6) => v6.octets().to_vec(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_loopback_interface_is_listed() {
+        let interfaces = Netlink::new().unwrap().interfaces().unwrap();
+        assert!(interfaces.iter().any(|interface| interface.loopback && interface.name == "lo"));
+    }
+
+    #[test]
+    fn attributes_are_found_past_padding_and_never_past_the_end() {
+        let mut body = vec![0; 4];
+        push_attribute(&mut body, 1, b"x");
+        body.extend([0; 3]);
+        push_attribute(&mut body, 2, &7u32.to_ne_bytes());
+        assert_eq!(attribute(&body, 4, 2).and_then(number), Some(7));
+        assert_eq!(attribute(&body[..body.len() - 1], 4, 2), None);
+        assert_eq!(attribute(&[0; 8], 0, 2), None);
+    }
+}

@@ -1,0 +1,54 @@
+//! Shared byte-range locks that belong to an open file, and so die with the process.
+
+use std::ffi::{CStr, c_int, c_short};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+
+use rustix::fs::{Mode, OFlags};
+
+use super::{Fd, Result, last_errno};
+
+pub struct RangeLocks(Fd);
+
+impl RangeLocks {
+    /// Reading `path` is the only permission needed.
+    pub fn open(path: &CStr) -> Result<Self> {
+        Fd::open(|| rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()))
+            .map(Self)
+    }
+
+    pub fn lock(&self, offset: u64) -> Result<()> {
+        self.control(libc::F_OFD_SETLK, libc::F_RDLCK, offset..offset + 1).map(drop)
+    }
+
+    pub fn unlock(&self, offset: u64) -> Result<()> {
+        self.control(libc::F_OFD_SETLK, libc::F_UNLCK, offset..offset + 1).map(drop)
+    }
+
+    /// Some part of `range` that another holder has locked, not necessarily the first.
+    pub fn other_lock_in(&self, range: Range<u64>) -> Option<Range<u64>> {
+        if range.is_empty() {
+            return None;
+        }
+        let found = self.control(libc::F_OFD_GETLK, libc::F_WRLCK, range.clone()).ok()?;
+        let start = found.l_start as u64;
+        let end = if found.l_len == 0 { u64::MAX } else { start + found.l_len as u64 };
+        (c_int::from(found.l_type) != libc::F_UNLCK)
+            .then(|| start.max(range.start)..end.min(range.end))
+    }
+
+    fn control(&self, command: c_int, kind: c_int, range: Range<u64>) -> Result<libc::flock> {
+        let mut lock = libc::flock {
+            l_type: kind as c_short,
+            l_whence: libc::SEEK_SET as c_short,
+            l_start: range.start as i64,
+            l_len: (range.end - range.start) as i64,
+            l_pid: 0,
+        };
+        // SAFETY: both commands take a `flock`; neither waits, so neither is a cancellation point.
+        match unsafe { libc::fcntl(self.0.as_raw_fd(), command, &raw mut lock) } {
+            0 => Ok(lock),
+            _ => Err(last_errno()),
+        }
+    }
+}
