@@ -3,8 +3,6 @@
 #![forbid(unsafe_code)]
 
 pub mod ib_cm;
-#[cfg(test)]
-mod model;
 pub mod mpa;
 pub mod rc;
 pub mod rdmap;

@@ -6,8 +6,6 @@
 //! for the Terminate, stop the queue pair and close the connection.
 
 mod receive;
-#[cfg(test)]
-mod tests;
 mod transmit;
 
 use std::collections::VecDeque;
@@ -22,7 +20,7 @@ pub use transmit::{MIN_ROOM, terminate_fpdu};
 
 /// Where our READs ask to be answered. Responses come in order and go to the work request's own
 /// buffers, so the peer needs, and learns, no real key or address.
-const SINK: Tagged = Tagged { stag: 1, offset: 0 };
+pub const SINK: Tagged = Tagged { stag: 1, offset: 0 };
 
 /// Why a stream carries no more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

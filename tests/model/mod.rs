@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::work::*;
+use wirecm::proto::work::*;
 
 /// The key of [`Model::memory`], whose first byte has address zero.
 pub const KEY: u32 = 0x5eed;

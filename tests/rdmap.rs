@@ -1,12 +1,15 @@
-//! Two streams joined by byte queues that are cut at random.
+//! Two iWARP streams joined by byte queues that are cut at random.
+
+mod model;
 
 use fastrand::Rng;
-
-use super::*;
-use crate::proto::model::{KEY, Model, Outcome};
-use crate::proto::mpa::Depths;
-use crate::proto::work::{Atomic, Ending, Extra, Failure, Op, Refusal};
-use crate::wire::iwarp::segment::{Header, Message, SendPart};
+use model::{KEY, Model, Outcome};
+use wirecm::proto::mpa::{Agreement, Depths, Ready, Role};
+use wirecm::proto::rdmap::{End, MIN_ROOM, SINK, Stream};
+use wirecm::proto::work::{Atomic, Ending, Extra, Failure, Op, Refusal, Remote};
+use wirecm::wire::iwarp::fpdu;
+use wirecm::wire::iwarp::segment::{Header, Message, ReadRequest, SendPart};
+use wirecm::wire::iwarp::terminate::Cause;
 
 const MEMORY: usize = 200_000;
 const DEPTH: u8 = 2;

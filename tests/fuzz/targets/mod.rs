@@ -1,0 +1,15 @@
+//! What the fuzzers run. Each function takes any bytes, and panics only on a fault of wirecm's.
+
+mod ib_cm;
+mod input;
+mod iwarp;
+#[path = "../../model/mod.rs"]
+mod model;
+mod parsers;
+mod rc;
+mod work;
+
+pub use ib_cm::ib_cm;
+pub use iwarp::{mpa_handshake, rdmap};
+pub use parsers::{bth, ddp, mad, mpa, settings};
+pub use rc::rc;

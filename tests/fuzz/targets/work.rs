@@ -1,0 +1,42 @@
+//! The queue pair that the transports' fuzzers drive.
+
+use wirecm::proto::work::{Atomic, Ending, Extra, Op, Remote};
+
+use super::input::Input;
+use super::model::{KEY, Model};
+
+pub const READS: u8 = 4;
+/// More steps than this in which a transport has something to send means that it never stops.
+pub const MAX_PACKETS: usize = 100_000;
+
+pub fn queue_pair() -> Model {
+    let mut qp = Model::new(vec![0; 4096], READS.into());
+    qp.receives.extend([2048; 8]);
+    qp
+}
+
+pub fn remote(input: &mut Input) -> Remote {
+    Remote { key: input.near(KEY), addr: input.address(8) }
+}
+
+pub fn length(input: &mut Input) -> usize {
+    input.pick(&[0, 1, 8, 255, 256, 257, 512, 1500])
+}
+
+/// Posts a request or a receive.
+pub fn post(input: &mut Input, qp: &mut Model) {
+    let (len, at) = (length(input), remote(input));
+    let (op, len) = match input.below(32) {
+        ..8 => (Op::Send, len),
+        8..16 => (Op::Write(at), len),
+        16..24 => (Op::Read(at), len),
+        24..31 => return qp.receives.push_back(len),
+        _ => (Op::Atomic(at, Atomic::FetchAdd(1)), size_of::<u64>()),
+    };
+    let extra = match (input.below(32), op) {
+        (30, Op::Send | Op::Write(_)) => Extra::Immediate(1),
+        (31, Op::Send) => Extra::Invalidate(1),
+        _ => Extra::None,
+    };
+    qp.post(op, Ending { extra, solicited: false }, vec![7; len]);
+}
