@@ -2,10 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+mod fault;
+
 use std::fmt;
+use std::path::PathBuf;
 
 use log::LevelFilter;
 
+pub use self::fault::{CmMessage, Faults, Share};
 use crate::sys::fork::PerProcess;
 use crate::sys::{self, Errno, Result};
 
@@ -19,9 +23,12 @@ pub struct Settings {
     pub backend: BackendChoice,
     /// Each built-in device, as the list of its ports.
     pub devices: Vec<Vec<PortSpec>>,
-    /// Whether local RoCE traffic goes through shared memory.
+    /// Whether local RoCE traffic goes through shared memory, which has no packets to harm.
     pub shm: bool,
     pub log: LevelFilter,
+    /// The pcapng file that packets are added to.
+    pub capture: Option<PathBuf>,
+    pub faults: Faults,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +92,8 @@ impl Settings {
     pub fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, Invalid> {
         let variables = Variables(&lookup);
         let default_device = vec![PortSpec { kind: PortKind::Roce, netdev: None }];
+        let faults = variables.read("WIRECM_FAULT", Faults::SYNTAX, Faults::parse)?;
+        let faults = faults.unwrap_or_default();
         Ok(Self {
             backend: variables
                 .read("WIRECM_BACKEND", "auto, kernel or soft", backend)?
@@ -97,12 +106,15 @@ impl Settings {
                     devices,
                 )?
                 .unwrap_or(vec![default_device]),
-            shm: variables.read("WIRECM_SHM", "0 or 1", switch)?.unwrap_or(true),
+            shm: variables.read("WIRECM_SHM", "0 or 1", switch)?.unwrap_or(true)
+                && !faults.harm_packets(),
             log: variables
                 .read("WIRECM_LOG", "off, error, warn, info, debug or trace", |text| {
                     text.parse().ok()
                 })?
                 .unwrap_or(LevelFilter::Warn),
+            capture: variables.read("WIRECM_CAPTURE", "a file's name", |text| Some(text.into()))?,
+            faults,
         })
     }
 }

@@ -1,0 +1,82 @@
+//! The `wirecm` command.
+
+mod device;
+mod devices;
+mod installation;
+mod launch;
+mod options;
+mod output;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use launch::Syntax;
+use options::Options;
+use output::{Format, Result};
+
+/// Runs RDMA programs on wirecm, with RDMA hardware or without, and shows what they are doing.
+#[derive(Parser)]
+#[command(version, max_term_width = 100, after_help = EXAMPLES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  wirecm run -- rping -s &
+  wirecm run -- rping -c -a 127.0.0.1 -C 3 -v
+  wirecm run --devices iwarp --capture trace.pcapng -- ./server
+  wirecm run --fault lose=5%,drop=REQ:1,seed=7 -- ./client";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program on wirecm, whatever it was linked with
+    ///
+    /// The program takes the place of this command, so signals and the exit status are its own. It
+    /// also sees the built-in devices under /sys/class/infiniband and /dev/infiniband.
+    Run {
+        #[command(flatten)]
+        options: Options,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        program: Vec<OsString>,
+    },
+    /// Print the variables that `run` sets, as in: eval "$(wirecm env)"
+    Env {
+        #[command(flatten)]
+        options: Options,
+        /// Print ENV lines for a Dockerfile
+        #[arg(long, conflicts_with = "json")]
+        dockerfile: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the devices, with their ports, capabilities and GIDs
+    Devices {
+        #[command(flatten)]
+        options: Options,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+fn main() -> ExitCode {
+    run(Arguments::parse().command).unwrap_or_else(output::Failure::report)
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Run { options, program } => launch::run(&options, &program),
+        Command::Env { options, dockerfile, format } => {
+            let syntax = if dockerfile { Syntax::Dockerfile } else { Syntax::Shell };
+            format.print(&launch::Environment::new(&options, syntax)?)
+        }
+        Command::Devices { options, format } => {
+            options.apply()?;
+            format.print(&devices::list()?)
+        }
+    }
+}
