@@ -20,8 +20,9 @@ impl Device {
         unsafe {
             let list = ibv::get_device_list(&mut count)?;
             let devices = &*ptr::slice_from_raw_parts(list, count as usize);
-            let open =
-                |&device| (text(ibv::device_name(device)), ibv::open_device(device).map(Self));
+            let open = |&device: &*mut ibv_device| {
+                (text(ibv::device_name(device)), ibv::open_device(device).map(Self))
+            };
             let all = devices.iter().map(open).collect();
             ibv::free_device_list(list);
             Ok(all)

@@ -41,7 +41,7 @@ enum Command {
         #[command(flatten)]
         options: Options,
         /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true)]
+        #[arg(required = true, trailing_var_arg = true, help_heading = None::<&str>)]
         program: Vec<OsString>,
     },
     /// Print the variables that `run` sets, as in: eval "$(wirecm env)"
@@ -49,7 +49,7 @@ enum Command {
         #[command(flatten)]
         options: Options,
         /// Print ENV lines for a Dockerfile
-        #[arg(long, conflicts_with = "json")]
+        #[arg(long, conflicts_with = "json", help_heading = None::<&str>)]
         dockerfile: bool,
         #[command(flatten)]
         format: Format,

@@ -9,7 +9,7 @@ use serde::Serialize;
 #[derive(clap::Args)]
 pub struct Format {
     /// Print JSON
-    #[arg(long)]
+    #[arg(long, help_heading = None::<&str>)]
     json: bool,
 }
 
