@@ -1,0 +1,272 @@
+//! Unreliable datagrams: address handles, multicast groups, and the header in front of each receive.
+
+#![forbid(unsafe_code)]
+
+use std::net::IpAddr;
+
+use super::limits::{MAX_AH, MAX_GROUP_MEMBERS, MAX_GROUPS};
+use super::*;
+use crate::backend::PortCaps;
+use crate::backend::verbs::*;
+use crate::proto::work::{Ending, Queues};
+use crate::soft::port::{Ports, mtu_bytes};
+use crate::sys::Result;
+
+/// The room that every datagram receive keeps for the global route header.
+pub const GRH_LEN: usize = 40;
+pub const MULTICAST_QPN: u32 = MASK_24;
+
+/// In a work request, this bit of the Q_Key stands for the QP's own key.
+const OWN_QKEY: u32 = 1 << 31;
+/// What follows the route header besides the payload: BTH, DETH and ICRC.
+const TRANSPORT_LEN: usize = 12 + 8 + 4;
+const UDP_LEN: usize = 8;
+const NEXT_HEADER_BTH: u8 = 0x1b;
+
+/// A datagram, without its payload.
+#[derive(Clone, Copy, Debug)]
+pub struct Datagram {
+    /// For one that has arrived this is the way back, and `path.source` may be a group.
+    pub path: Path,
+    pub source_qpn: u32,
+    pub destination_qpn: u32,
+    pub qkey: u32,
+    pub ending: Ending,
+}
+
+impl Verbs {
+    pub fn create_ah(&mut self, pd: PdKey, attr: &ibv_ah_attr, ports: &mut Ports) -> Result<AhKey> {
+        let path = ports.path(self.shared.live_pd(pd)?.1, attr)?;
+        if ports[path.port].caps.contains(PortCaps::PROT_IWARP) {
+            return Err(Errno::OPNOTSUPP);
+        }
+        if self.ahs.len() == MAX_AH {
+            return Err(Errno::NOMEM);
+        }
+        self.shared.use_pd(pd)?;
+        Ok(self.ahs.insert((pd, path)))
+    }
+
+    pub fn destroy_ah(&mut self, key: AhKey) -> Result<()> {
+        let (pd, _) = self.ahs.remove(key).ok_or(STALE)?;
+        self.shared.pds[pd].users -= 1;
+        Ok(())
+    }
+
+    /// The oldest datagram that a UD QP has to send, and its length. It stays outstanding, and is
+    /// given again, until the caller completes it.
+    pub fn next_datagram(&mut self, key: QpKey, ports: &Ports) -> Option<(Datagram, usize)> {
+        let mut qp = ActiveQp { key, qp: self.qps.get_mut(key)?, shared: &mut self.shared };
+        loop {
+            let request = qp.request(0).or_else(|| qp.issue())?;
+            let Action::Datagram { ah, qpn, qkey, .. } = qp.qp.send.outstanding(0)?.action else {
+                return None;
+            };
+            let Attributes { qpn: source_qpn, port, attr, .. } = *qp.attributes();
+            match self.ahs.get(ah) {
+                Some(&(pd, path)) if pd == qp.qp.config.pd && path.port == port => {
+                    if request.len <= mtu_bytes(ports[port].mtu) {
+                        let qkey = if qkey & OWN_QKEY != 0 { attr.qkey } else { qkey };
+                        let (destination_qpn, ending) = (qpn & MASK_24, request.ending);
+                        return Some((
+                            Datagram { path, source_qpn, destination_qpn, qkey, ending },
+                            request.len as usize,
+                        ));
+                    }
+                    // The specification has it vanish without an error (C10-93.1.1).
+                    log::debug!(
+                        "QP {source_qpn:#x} drops a datagram of {} bytes: it exceeds the MTU",
+                        request.len
+                    );
+                    qp.complete();
+                }
+                _ => qp.fail_at(0, IBV_WC_LOC_QP_OP_ERR),
+            }
+        }
+    }
+
+    /// Delivers a datagram to its QP, or to every QP of its group. What cannot be is dropped.
+    pub fn receive_datagram(&mut self, datagram: &Datagram, payload: &[u8]) {
+        let Self { qps, shared, groups, numbers: _, ahs: _ } = self;
+        if datagram.destination_qpn == MULTICAST_QPN {
+            for &key in
+                groups.get(&(datagram.path.port.device, datagram.path.source)).into_iter().flatten()
+            {
+                let qp = &mut qps[key];
+                if !(qp.config.block_loopback && qp.attributes.qpn == datagram.source_qpn) {
+                    ActiveQp { key, qp, shared }.receive_datagram(datagram, payload);
+                }
+            }
+        } else if let Some(mut qp) =
+            self.find_qp(datagram.destination_qpn).and_then(|key| self.queues(key))
+        {
+            qp.receive_datagram(datagram, payload);
+        }
+    }
+
+    /// Attaching twice is the same as once.
+    pub fn attach(&mut self, key: QpKey, group: Gid, lid: u16, ports: &Ports) -> Result<()> {
+        let qp = self.qps.get_mut(key).ok_or(STALE)?;
+        let Attributes { kind, port, iwarp, .. } = qp.attributes;
+        let needs_lid = ports[port].caps.contains(PortCaps::PROT_IB);
+        if iwarp {
+            return Err(Errno::OPNOTSUPP);
+        }
+        if kind != QpKind::Ud
+            || !group.is_multicast()
+            || (needs_lid && !(0xc000..0xffff).contains(&lid))
+        {
+            return Err(Errno::INVAL);
+        }
+        let device = port.device;
+        if !self.groups.contains_key(&(device, group)) {
+            if self.groups.len() == MAX_GROUPS {
+                return Err(Errno::NOMEM);
+            }
+            self.shared.events.push_back(QpEvent::Attached { device, group });
+        }
+        let members = self.groups.entry((device, group)).or_default();
+        if !members.contains(&key) {
+            if members.len() == MAX_GROUP_MEMBERS {
+                return Err(Errno::NOMEM);
+            }
+            members.push(key);
+            qp.groups += 1;
+        }
+        Ok(())
+    }
+
+    pub fn detach(&mut self, key: QpKey, group: Gid) -> Result<()> {
+        let qp = self.qps.get_mut(key).ok_or(STALE)?;
+        let device = qp.attributes.port.device;
+        let members = self.groups.get_mut(&(device, group)).ok_or(Errno::INVAL)?;
+        members.remove(members.iter().position(|&member| member == key).ok_or(Errno::INVAL)?);
+        qp.groups -= 1;
+        if members.is_empty() {
+            self.groups.remove(&(device, group));
+            self.shared.events.push_back(QpEvent::Detached { device, group });
+        }
+        Ok(())
+    }
+
+    pub(super) fn detach_all(&mut self, key: QpKey) {
+        let joined = self.groups.iter().filter(|(_, members)| members.contains(&key));
+        for group in joined.map(|(&(_, group), _)| group).collect::<Vec<_>>() {
+            let _ = self.detach(key, group);
+        }
+    }
+}
+
+impl ActiveQp<'_> {
+    fn receive_datagram(&mut self, datagram: &Datagram, payload: &[u8]) {
+        let (attributes, path) = (self.attributes(), &datagram.path);
+        if attributes.kind != QpKind::Ud
+            || attributes.attr.qkey != datagram.qkey
+            || attributes.port != path.port
+        {
+            return;
+        }
+        // There is nobody to tell of a refusal.
+        let _ = self.respond(|qp| {
+            let byte_len = qp.fill_receive(GRH_LEN as u32, payload)?;
+            if path.global {
+                qp.fill_receive(0, &route_header(datagram, payload.len()))?;
+            }
+            let wc = ibv_wc {
+                opcode: IBV_WC_RECV,
+                byte_len,
+                src_qp: datagram.source_qpn,
+                wc_flags: if path.global { IBV_WC_GRH } else { 0 },
+                slid: path.lid,
+                sl: path.service_level,
+                ..ibv_wc::default()
+            };
+            qp.deliver(wc, datagram.ending);
+            Ok(())
+        });
+    }
+}
+
+/// The network header as it arrived: a GRH, an IPv6 header, or an IPv4 header in the last 20 bytes.
+fn route_header(datagram: &Datagram, payload_len: usize) -> [u8; GRH_LEN] {
+    let path = &datagram.path;
+    let immediate_len =
+        if datagram.ending.extra == crate::proto::work::Extra::None { 0 } else { 4 };
+    let on_ip = path.lid == 0;
+    let following = TRANSPORT_LEN
+        + immediate_len
+        + payload_len.next_multiple_of(4)
+        + if on_ip { UDP_LEN } else { 0 };
+    let mut header = [0; GRH_LEN];
+    if let (IpAddr::V4(from), IpAddr::V4(to), true) =
+        (path.destination.ip(), path.source.ip(), on_ip)
+    {
+        let ip = &mut header[20..];
+        let [high, low] = (following as u16 + 20).to_be_bytes();
+        const DONT_FRAGMENT: u8 = 0x40;
+        let protocol = libc::IPPROTO_UDP as u8;
+        ip[..10].copy_from_slice(&[
+            0x45,
+            path.traffic_class,
+            high,
+            low,
+            0,
+            0,
+            DONT_FRAGMENT,
+            0,
+            path.hop_limit,
+            protocol,
+        ]);
+        ip[12..16].copy_from_slice(&from.octets());
+        ip[16..].copy_from_slice(&to.octets());
+        let checksum = internet_checksum(ip);
+        ip[10..12].copy_from_slice(&checksum.to_be_bytes());
+    } else {
+        header[..4].copy_from_slice(
+            &(6 << 28 | u32::from(path.traffic_class) << 20 | path.flow_label).to_be_bytes(),
+        );
+        header[4..6].copy_from_slice(&(following as u16).to_be_bytes());
+        header[6..8].copy_from_slice(&[
+            if on_ip { libc::IPPROTO_UDP as u8 } else { NEXT_HEADER_BTH },
+            path.hop_limit,
+        ]);
+        header[8..24].copy_from_slice(&path.destination.0);
+        header[24..].copy_from_slice(&path.source.0);
+    }
+    header
+}
+
+fn internet_checksum(header: &[u8]) -> u16 {
+    let sum: u32 =
+        header.as_chunks().0.iter().map(|&pair| u32::from(u16::from_be_bytes(pair))).sum();
+    let folded = (sum & 0xffff) + (sum >> 16);
+    !((folded + (folded >> 16)) as u16)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ipv4_header_fills_the_second_half_and_sums_to_zero() {
+        let gid = |last| Gid::from(IpAddr::from([192, 0, 2, last]));
+        let path = Path {
+            source: gid(2),
+            destination: gid(9),
+            global: true,
+            hop_limit: 64,
+            ..Path::default()
+        };
+        let datagram = Datagram {
+            path,
+            source_qpn: 1,
+            destination_qpn: 2,
+            qkey: 3,
+            ending: Ending::default(),
+        };
+        let header = route_header(&datagram, 100);
+        assert_eq!(header[..24], [&[0; 20][..], &[0x45, 0, 0, 152]].concat());
+        assert_eq!(header[32..], [192, 0, 2, 9, 192, 0, 2, 2]);
+        assert_eq!(internet_checksum(&header[20..]), 0);
+    }
+}

@@ -1,0 +1,409 @@
+//! A queue pair's life: making it, finding it, stopping it and destroying it.
+
+#![forbid(unsafe_code)]
+
+use rustc_hash::FxHashMap;
+
+use super::limits::{MAX_INLINE, MAX_QP, MAX_QP_WR, MAX_SGE};
+use super::post::SendQueue;
+use super::receive::ReceiveQueue;
+use super::responder::Incoming;
+use super::*;
+use crate::backend::PortCaps;
+use crate::backend::verbs::*;
+use crate::proto::work::{
+    Atomic, Ending, Failure, LocalFault, Piece, Queues, Refusal, Remote, Request,
+};
+use crate::soft::directory::{Directory, QP_INDEX_BITS};
+use crate::soft::port::{PortId, Ports};
+use crate::sys::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpKind {
+    Rc,
+    Uc,
+    Ud,
+}
+
+/// Which link carries a connected QP. Verbs only remembers it, for the links.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Carrier {
+    #[default]
+    None,
+    Shm,
+    Udp,
+    Tcp,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct QpConfig {
+    pub pd: PdKey,
+    pub send_cq: CqKey,
+    pub recv_cq: CqKey,
+    pub srq: Option<SrqKey>,
+    pub kind: QpKind,
+    pub cap: ibv_qp_cap,
+    pub signal_all: bool,
+    /// It does not receive its own multicast.
+    pub block_loopback: bool,
+    pub cookie: Cookie,
+}
+
+/// What a link needs to know of a QP.
+#[derive(Clone, Copy, Debug)]
+pub struct Attributes {
+    pub qpn: u32,
+    pub kind: QpKind,
+    pub port: PortId,
+    /// The port speaks iWARP, where the connection manager, not the program, takes a QP to RTS.
+    pub iwarp: bool,
+    /// What `ibv_modify_qp` has set, with the present state.
+    pub attr: ibv_qp_attr,
+    /// `attr.ah_attr`, checked.
+    pub path: Path,
+    /// The ECE options in force: all of ours until the program or the CM narrows them.
+    pub ece_options: u32,
+    /// Whether they were set, from what the peer offered. Otherwise the peer may know none of them.
+    pub ece_agreed: bool,
+}
+
+/// Finished messages, and their payload bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    pub sent: u64,
+    pub sent_bytes: u64,
+    pub received: u64,
+    pub received_bytes: u64,
+}
+
+pub(super) struct Qp {
+    pub context: ContextKey,
+    pub config: QpConfig,
+    pub attributes: Attributes,
+    pub carrier: Carrier,
+    pub send: SendQueue,
+    /// Unused with an SRQ, apart from its protection domain, which is then the SRQ's.
+    pub receives: ReceiveQueue,
+    pub incoming: Incoming,
+    pub counters: Counters,
+    /// How many multicast groups it is attached to.
+    pub groups: u32,
+    pub reported: u32,
+}
+
+/// A QP together with all that it works on. This is what links drive.
+pub struct ActiveQp<'a> {
+    pub(super) key: QpKey,
+    pub(super) qp: &'a mut Qp,
+    pub(super) shared: &'a mut Shared,
+}
+
+/// This process's shares of the namespace's QP numbers.
+#[derive(Default)]
+pub(super) struct Numbers {
+    in_use: FxHashMap<u32, QpKey>,
+    shares: Vec<u32>,
+    next: usize,
+}
+
+impl Numbers {
+    /// Numbers go round in turn, with a quarter kept free, so that a late packet finds no new QP.
+    fn unused(&mut self, directory: &mut Directory, random: &mut Random) -> Result<u32> {
+        if self.in_use.len() >= (self.shares.len() << QP_INDEX_BITS) / 4 * 3 {
+            self.shares.push(directory.claim_qp_share(random)?);
+        }
+        loop {
+            self.next = (self.next + 1) % (self.shares.len() << QP_INDEX_BITS);
+            let index = self.next as u32 % (1 << QP_INDEX_BITS);
+            let qpn = self.shares[self.next >> QP_INDEX_BITS] << QP_INDEX_BITS | index;
+            if !self.in_use.contains_key(&qpn) {
+                return Ok(qpn);
+            }
+        }
+    }
+}
+
+/// Checks the sizes asked for, and rounds them up as hardware does.
+fn granted(asked: ibv_qp_cap, has_srq: bool) -> Result<ibv_qp_cap> {
+    let size = |asked: u32, most| if asked <= most { Ok(asked.max(1)) } else { Err(Errno::INVAL) };
+    let max_send_sge = size(asked.max_send_sge, MAX_SGE)?;
+    Ok(ibv_qp_cap {
+        max_send_wr: size(asked.max_send_wr, MAX_QP_WR)?.next_power_of_two(),
+        max_recv_wr: if has_srq {
+            0
+        } else {
+            size(asked.max_recv_wr, MAX_QP_WR)?.next_power_of_two()
+        },
+        max_send_sge,
+        max_recv_sge: if has_srq { 0 } else { size(asked.max_recv_sge, MAX_SGE)? },
+        // The room of the scatter list can hold data in its place.
+        max_inline_data: size(asked.max_inline_data, MAX_INLINE)?
+            .max(max_send_sge * size_of::<ibv_sge>() as u32),
+    })
+}
+
+impl Verbs {
+    pub fn create_qp(
+        &mut self,
+        mut config: QpConfig,
+        ports: &Ports,
+        directory: &mut Directory,
+    ) -> Result<QpKey> {
+        let shared = &mut self.shared;
+        let (context, device) = shared.live_pd(config.pd)?;
+        let can_carry =
+            |caps: PortCaps| config.kind == QpKind::Rc || !caps.contains(PortCaps::PROT_IWARP);
+        let port = ports
+            .device(device)?
+            .ports
+            .iter()
+            .find(|port| can_carry(port.caps))
+            .ok_or(Errno::OPNOTSUPP)?;
+        let receive_pd = match config.srq {
+            Some(srq) => shared.srqs.get(srq).ok_or(STALE)?.queue.pd,
+            None => config.pd,
+        };
+        let is_ours = |cq| shared.cqs.get(cq).is_some_and(|cq| cq.context == context);
+        if !is_ours(config.send_cq)
+            || !is_ours(config.recv_cq)
+            || shared.pds[receive_pd].context != context
+        {
+            return Err(Errno::INVAL);
+        }
+        config.cap = granted(config.cap, config.srq.is_some())?;
+        if self.qps.len() == MAX_QP {
+            return Err(Errno::NOMEM);
+        }
+        let qpn = self.numbers.unused(directory, &mut shared.random)?;
+        shared.count_users(&config, 1);
+        let key = self.qps.insert(Qp {
+            context,
+            config,
+            attributes: Attributes::fresh(
+                qpn,
+                &config,
+                port.id,
+                port.caps.contains(PortCaps::PROT_IWARP),
+            ),
+            carrier: Carrier::None,
+            send: SendQueue::default(),
+            receives: ReceiveQueue::new(
+                receive_pd,
+                config.cap.max_recv_wr,
+                config.cap.max_recv_sge,
+            ),
+            incoming: Incoming::default(),
+            counters: Counters::default(),
+            groups: 0,
+            reported: 0,
+        });
+        self.numbers.in_use.insert(qpn, key);
+        Ok(key)
+    }
+
+    /// Returns how many of its events were handed out. A QP in a multicast group is `EBUSY`.
+    pub fn destroy_qp(&mut self, key: QpKey) -> Result<u32> {
+        if self.qps.get(key).ok_or(STALE)?.groups > 0 {
+            return Err(Errno::BUSY);
+        }
+        let qp = self.qps.remove(key).ok_or(STALE)?;
+        self.numbers.in_use.remove(&qp.attributes.qpn);
+        self.shared.count_users(&qp.config, -1);
+        self.shared.withdraw(qp.context, Subject::Qp(key, qp.config.cookie));
+        self.shared.events.push_back(QpEvent::Stopped(key, qp.carrier));
+        Ok(qp.reported)
+    }
+
+    #[inline]
+    pub fn find_qp(&self, qpn: u32) -> Option<QpKey> {
+        self.numbers.in_use.get(&qpn).copied()
+    }
+
+    #[inline]
+    pub fn attributes(&self, key: QpKey) -> Option<&Attributes> {
+        self.qps.get(key).map(|qp| &qp.attributes)
+    }
+
+    #[inline]
+    pub fn queues(&mut self, key: QpKey) -> Option<ActiveQp<'_>> {
+        Some(ActiveQp { key, qp: self.qps.get_mut(key)?, shared: &mut self.shared })
+    }
+
+    /// Every QP of the process.
+    pub fn qps(&self) -> impl Iterator<Item = (&Attributes, Carrier, Counters)> {
+        self.qps.values().map(|qp| (&qp.attributes, qp.carrier, qp.counters))
+    }
+
+    /// Moves a QP to the error state, which flushes it.
+    pub fn stop_qp(&mut self, key: QpKey) {
+        if let Some(mut qp) = self.queues(key) {
+            qp.stop();
+        }
+    }
+}
+
+impl Shared {
+    fn count_users(&mut self, config: &QpConfig, change: i32) {
+        let count = |users: &mut u32| *users = users.wrapping_add_signed(change);
+        count(&mut self.pds[config.pd].users);
+        count(&mut self.cqs[config.send_cq].users);
+        count(&mut self.cqs[config.recv_cq].users);
+        if let Some(srq) = config.srq {
+            count(&mut self.srqs[srq].users);
+        }
+    }
+}
+
+impl Attributes {
+    fn fresh(qpn: u32, config: &QpConfig, port: PortId, iwarp: bool) -> Self {
+        Self {
+            qpn,
+            kind: config.kind,
+            port,
+            iwarp,
+            attr: ibv_qp_attr { cap: config.cap, ..ibv_qp_attr::default() },
+            path: Path::default(),
+            ece_options: ECE_OPTIONS,
+            ece_agreed: false,
+        }
+    }
+
+    /// One of `IBV_QPS_*`.
+    #[inline]
+    pub fn state(&self) -> u32 {
+        self.attr.qp_state
+    }
+
+    #[inline]
+    pub fn is_receiving(&self) -> bool {
+        (IBV_QPS_RTR..=IBV_QPS_SQE).contains(&self.state())
+    }
+}
+
+impl ActiveQp<'_> {
+    #[inline]
+    pub fn attributes(&self) -> &Attributes {
+        &self.qp.attributes
+    }
+
+    #[inline]
+    pub fn carrier(&self) -> Carrier {
+        self.qp.carrier
+    }
+
+    /// Records the link that has taken the QP. It lasts until [`QpEvent::Stopped`].
+    pub fn set_carrier(&mut self, carrier: Carrier) {
+        self.qp.carrier = carrier;
+    }
+
+    #[inline]
+    pub(super) fn state(&self) -> u32 {
+        self.qp.attributes.state()
+    }
+
+    /// Moves the QP to the error state, which flushes both queues.
+    #[cold]
+    pub fn stop(&mut self) {
+        if self.state() == IBV_QPS_ERR {
+            return;
+        }
+        log::debug!("QP {:#x} enters the error state", self.qp.attributes.qpn);
+        self.leave_service(IBV_QPS_ERR);
+        self.flush_sends();
+        self.flush_receives();
+        if self.qp.config.srq.is_some() {
+            self.raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+        }
+    }
+
+    /// Returns the QP to how it was made. Its work vanishes without completions.
+    pub(super) fn reset(&mut self) {
+        self.leave_service(IBV_QPS_RESET);
+        let Qp { attributes, config, send, receives, incoming, .. } = &mut *self.qp;
+        *attributes = Attributes::fresh(attributes.qpn, config, attributes.port, attributes.iwarp);
+        *incoming = Incoming::default();
+        send.clear();
+        receives.clear();
+    }
+
+    fn leave_service(&mut self, state: u32) {
+        self.qp.attributes.attr.qp_state = state;
+        self.shared
+            .events
+            .push_back(QpEvent::Stopped(self.key, std::mem::take(&mut self.qp.carrier)));
+    }
+
+    /// Raises one of `IBV_EVENT_*` about this QP.
+    pub fn raise(&mut self, kind: u32) {
+        self.shared.raise(self.qp.context, kind, Subject::Qp(self.key, self.qp.config.cookie));
+    }
+
+    /// A completion was lost to an overrun, which is fatal to the QP.
+    #[cold]
+    pub(super) fn lose_completion(&mut self) {
+        if self.state() != IBV_QPS_ERR {
+            self.raise(IBV_EVENT_QP_FATAL);
+            self.stop();
+        }
+    }
+}
+
+impl Queues for ActiveQp<'_> {
+    #[inline]
+    fn issue(&mut self) -> Option<Request> {
+        self.issue_next()
+    }
+
+    #[inline]
+    fn outstanding(&self) -> usize {
+        self.qp.send.issued
+    }
+
+    #[inline]
+    fn request(&self, index: usize) -> Option<Request> {
+        self.qp.send.outstanding(index).and_then(|work| work.request())
+    }
+
+    #[inline]
+    fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), LocalFault> {
+        self.copy_payload(index, offset, into)
+    }
+
+    fn scatter(&mut self, index: usize, offset: u32, from: &[u8]) -> Result<(), LocalFault> {
+        self.store_response(index, offset, from)
+    }
+
+    #[inline]
+    fn complete(&mut self) {
+        self.complete_oldest();
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.fail_oldest(failure);
+    }
+
+    #[inline]
+    fn place(&mut self, piece: Piece, ending: Option<Ending>, data: &[u8]) -> Result<(), Refusal> {
+        self.respond(|qp| qp.place_piece(piece, ending, data))
+    }
+
+    fn abandon(&mut self) {
+        self.qp.incoming.abandon();
+    }
+
+    fn check_read(&mut self, from: Remote, len: u32) -> Result<(), Refusal> {
+        self.respond(|qp| qp.readable(from, len).map(drop))
+    }
+
+    fn read(&mut self, from: Remote, into: &mut [u8]) -> Result<(), Refusal> {
+        self.respond(|qp| qp.readable(from, into.len() as u32).map(|span| span.read(into)))
+    }
+
+    fn atomic(&mut self, at: Remote, op: Atomic) -> Result<u64, Refusal> {
+        self.respond(|qp| qp.apply_atomic(at, op))
+    }
+
+    fn refuse(&mut self, refusal: Refusal) {
+        let _ = self.respond(|_| Err::<(), _>(refusal));
+    }
+}

@@ -1,0 +1,197 @@
+//! The requester's half of a QP: when a request may start, and how it finishes.
+
+#![forbid(unsafe_code)]
+
+use super::limits::MAX_MESSAGE;
+use super::post::Work;
+use super::*;
+use crate::backend::verbs::*;
+use crate::proto::work::{Atomic, Failure, LocalFault, Op, Request};
+
+impl ActiveQp<'_> {
+    /// Starts the next request that a link must carry.
+    ///
+    /// A request that needs no link, because it works on local keys or has already failed, waits
+    /// until it is the oldest and is finished here. That keeps completions in order.
+    #[inline]
+    pub(super) fn issue_next(&mut self) -> Option<Request> {
+        while self.state() == IBV_QPS_RTS {
+            let (send, pd) = (&self.qp.send, self.qp.config.pd);
+            let work = send.work.get(send.issued)?;
+            let verdict = match work.request() {
+                Some(request) if request.len > MAX_MESSAGE => Err(IBV_WC_LOC_LEN_ERR),
+                Some(request)
+                    if self.shared.memory.check(pd, &work.sges, request.op.has_response()) =>
+                {
+                    return self.start(request, work.flags & IBV_SEND_FENCE != 0);
+                }
+                Some(_) => Err(IBV_WC_LOC_PROT_ERR),
+                None => Ok(work.action),
+            };
+            if send.issued > 0 {
+                return None;
+            }
+            match verdict.and_then(|action| self.change_keys(action)) {
+                Ok(()) => self.finish(IBV_WC_SUCCESS),
+                Err(status) => self.fail_at(0, status),
+            }
+        }
+        None
+    }
+
+    #[inline]
+    fn start(&mut self, request: Request, fenced: bool) -> Option<Request> {
+        // Hardware keeps this limit as a logarithm, so zero allows one.
+        let most = self.attributes().attr.max_rd_atomic.max(1).into();
+        let (send, awaits) = (&mut self.qp.send, request.op.has_response());
+        if (fenced && send.awaiting_response > 0) || (awaits && send.awaiting_response >= most) {
+            return None;
+        }
+        send.issued += 1;
+        send.awaiting_response += u32::from(awaits);
+        Some(request)
+    }
+
+    #[cold]
+    fn change_keys(&mut self, action: Action) -> Result<(), u32> {
+        let (memory, pd) = (&mut self.shared.memory, self.qp.config.pd);
+        match action {
+            Action::Bind(binding) => memory.bind(pd, self.key, &binding).ok_or(IBV_WC_MW_BIND_ERR),
+            Action::Invalidate(key) => memory.invalidate(pd, key, None).ok_or(IBV_WC_LOC_QP_OP_ERR),
+            Action::Remote(..) | Action::Datagram { .. } => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub(super) fn copy_payload(
+        &mut self,
+        index: usize,
+        offset: u32,
+        into: &mut [u8],
+    ) -> Result<(), LocalFault> {
+        let work = self.qp.send.outstanding(index).ok_or(LocalFault)?;
+        if !work.inline.is_empty() {
+            into.copy_from_slice(&work.inline[offset as usize..][..into.len()]);
+        } else if !self.shared.memory.gather(self.qp.config.pd, &work.sges, offset, into) {
+            self.fail_at(index, IBV_WC_LOC_PROT_ERR);
+            return Err(LocalFault);
+        }
+        Ok(())
+    }
+
+    pub(super) fn store_response(
+        &mut self,
+        index: usize,
+        offset: u32,
+        from: &[u8],
+    ) -> Result<(), LocalFault> {
+        let work = self.qp.send.outstanding(index).ok_or(LocalFault)?;
+        let expected = work.request().filter(|request| request.op.has_response());
+        let status = if expected
+            .is_none_or(|request| u64::from(offset) + from.len() as u64 > request.len.into())
+        {
+            IBV_WC_BAD_RESP_ERR
+        } else if self.shared.memory.scatter(self.qp.config.pd, &work.sges, offset, from) {
+            return Ok(());
+        } else {
+            IBV_WC_LOC_PROT_ERR
+        };
+        self.fail_at(index, status);
+        Err(LocalFault)
+    }
+
+    #[inline]
+    pub(super) fn complete_oldest(&mut self) {
+        if self.qp.send.issued > 0 {
+            self.finish(IBV_WC_SUCCESS);
+            self.report_if_drained();
+        }
+    }
+
+    pub(super) fn fail_oldest(&mut self, failure: Failure) {
+        let status = match failure {
+            Failure::RetryExceeded => IBV_WC_RETRY_EXC_ERR,
+            Failure::RnrRetryExceeded => IBV_WC_RNR_RETRY_EXC_ERR,
+            Failure::RemoteInvalidRequest => IBV_WC_REM_INV_REQ_ERR,
+            Failure::RemoteAccess => IBV_WC_REM_ACCESS_ERR,
+            Failure::RemoteOperation => IBV_WC_REM_OP_ERR,
+            Failure::BadResponse => IBV_WC_BAD_RESP_ERR,
+        };
+        if self.qp.send.issued > 0 { self.fail_at(0, status) } else { self.stop() }
+    }
+
+    /// Fails one request and flushes the rest. An unreliable QP goes on receiving.
+    #[cold]
+    pub(super) fn fail_at(&mut self, index: usize, status: u32) {
+        log::debug!("QP {:#x}: a send request fails with status {status}", self.attributes().qpn);
+        (0..index).for_each(|_| self.finish(IBV_WC_WR_FLUSH_ERR));
+        self.finish(status);
+        if self.attributes().kind == QpKind::Rc {
+            self.stop();
+        } else if self.state() != IBV_QPS_ERR {
+            self.qp.attributes.attr.qp_state = IBV_QPS_SQE;
+            self.flush_sends();
+        }
+    }
+
+    #[cold]
+    pub(super) fn flush_sends(&mut self) {
+        while self.qp.send.work.len() > 0 {
+            self.finish(IBV_WC_WR_FLUSH_ERR);
+        }
+    }
+
+    #[inline]
+    pub(super) fn report_if_drained(&mut self) {
+        let attr = &mut self.qp.attributes.attr;
+        if attr.qp_state == IBV_QPS_SQD
+            && self.qp.send.issued == 0
+            && std::mem::take(&mut attr.en_sqd_async_notify) != 0
+        {
+            self.raise(IBV_EVENT_SQ_DRAINED);
+        }
+    }
+
+    /// Ends the oldest request, outstanding or not. A failure is reported even if unsignalled.
+    #[inline]
+    fn finish(&mut self, status: u32) {
+        let qp = &mut *self.qp;
+        let Some(work) = qp.send.work.pop() else { return };
+        qp.send.finished += 1;
+        if qp.send.issued > 0 {
+            qp.send.issued -= 1;
+            qp.send.awaiting_response -=
+                u32::from(matches!(work.action, Action::Remote(op, _) if op.has_response()));
+        }
+        if status == IBV_WC_SUCCESS {
+            qp.counters.sent += 1;
+            qp.counters.sent_bytes += u64::from(work.len);
+            if !qp.config.signal_all && work.flags & IBV_SEND_SIGNALED == 0 {
+                return;
+            }
+        }
+        let wc = ibv_wc {
+            wr_id: work.id,
+            status,
+            opcode: opcode(work),
+            byte_len: work.len,
+            qp_num: qp.attributes.qpn,
+            ..ibv_wc::default()
+        };
+        if !self.shared.complete(qp.config.send_cq, wc, false, Some((self.key, qp.send.finished))) {
+            self.lose_completion();
+        }
+    }
+}
+
+fn opcode(work: &Work) -> u32 {
+    match work.action {
+        Action::Remote(Op::Send, _) | Action::Datagram { .. } => IBV_WC_SEND,
+        Action::Remote(Op::Write(_), _) => IBV_WC_RDMA_WRITE,
+        Action::Remote(Op::Read(_), _) => IBV_WC_RDMA_READ,
+        Action::Remote(Op::Atomic(_, Atomic::CompareSwap { .. }), _) => IBV_WC_COMP_SWAP,
+        Action::Remote(Op::Atomic(_, Atomic::FetchAdd(_)), _) => IBV_WC_FETCH_ADD,
+        Action::Bind(_) => IBV_WC_BIND_MW,
+        Action::Invalidate(_) => IBV_WC_LOCAL_INV,
+    }
+}

@@ -1,0 +1,268 @@
+//! The responder's half of a QP: carrying out what the peer asks, or refusing it.
+
+#![forbid(unsafe_code)]
+
+use super::limits::MAX_MESSAGE;
+use super::receive::Receive;
+use super::*;
+use crate::backend::verbs::*;
+use crate::proto::work::{Atomic, Ending, Extra, Piece, Refusal, Remote};
+
+/// The message that is arriving.
+#[derive(Default)]
+pub(super) struct Incoming {
+    message: Message,
+    /// Valid while `holding`. An abandoned message leaves its receive here for the next.
+    receive: Receive,
+    holding: bool,
+    /// Something has arrived since RTR.
+    heard: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Message {
+    #[default]
+    None,
+    Send {
+        placed: u32,
+    },
+    Write {
+        next: Remote,
+        left: u32,
+        len: u32,
+    },
+}
+
+impl Incoming {
+    pub fn abandon(&mut self) {
+        self.message = Message::None;
+    }
+}
+
+impl ActiveQp<'_> {
+    /// Runs one step of an incoming operation, and draws the consequences of a refusal.
+    #[inline]
+    pub(super) fn respond<T>(
+        &mut self,
+        step: impl FnOnce(&mut Self) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        if !self.attributes().is_receiving() {
+            return Err(Refusal::Disabled);
+        }
+        if self.state() == IBV_QPS_RTR
+            && self.attributes().kind != QpKind::Ud
+            && !std::mem::replace(&mut self.qp.incoming.heard, true)
+        {
+            self.raise(IBV_EVENT_COMM_EST);
+        }
+        step(self).inspect_err(|&refusal| self.on_refusal(refusal))
+    }
+
+    /// An error that belongs to a receive is its completion; any other is an asynchronous event.
+    /// An unreliable QP just drops the message, unless the receive itself is at fault.
+    #[cold]
+    fn on_refusal(&mut self, refusal: Refusal) {
+        let reliable = self.attributes().kind == QpKind::Rc;
+        if reliable && refusal == Refusal::NoReceive {
+            return;
+        }
+        log::debug!("QP {:#x} refuses an operation: {refusal:?}", self.attributes().qpn);
+        self.qp.incoming.abandon();
+        match refusal {
+            Refusal::TooLong if self.qp.incoming.holding => self.fail_receive(IBV_WC_LOC_LEN_ERR),
+            Refusal::BadReceive if self.qp.incoming.holding => {
+                self.fail_receive(IBV_WC_LOC_PROT_ERR)
+            }
+            _ if !reliable => {}
+            Refusal::BadKey | Refusal::OutOfBounds | Refusal::Forbidden => {
+                self.raise(IBV_EVENT_QP_ACCESS_ERR)
+            }
+            _ => self.raise(IBV_EVENT_QP_REQ_ERR),
+        }
+        if reliable || refusal == Refusal::BadReceive {
+            self.stop();
+        }
+    }
+
+    #[inline]
+    pub(super) fn place_piece(
+        &mut self,
+        piece: Piece,
+        ending: Option<Ending>,
+        data: &[u8],
+    ) -> Result<(), Refusal> {
+        match (piece, self.qp.incoming.message) {
+            (Piece::SendFirst, Message::None) => self.place_send(0, ending, data),
+            (Piece::SendNext, Message::Send { placed }) => self.place_send(placed, ending, data),
+            (Piece::WriteFirst { to, len }, Message::None) => {
+                self.place_write(to, len, len, ending, data)
+            }
+            (Piece::WriteNext, Message::Write { next, left, len }) => {
+                self.place_write(next, left, len, ending, data)
+            }
+            _ => Err(Refusal::Malformed),
+        }
+    }
+
+    #[inline]
+    fn place_send(
+        &mut self,
+        offset: u32,
+        ending: Option<Ending>,
+        data: &[u8],
+    ) -> Result<(), Refusal> {
+        let placed = self.fill_receive(offset, data)?;
+        let Some(ending) = ending else {
+            self.qp.incoming.message = Message::Send { placed };
+            return Ok(());
+        };
+        if let Extra::Invalidate(key) = ending.extra {
+            self.shared
+                .memory
+                .invalidate(self.qp.config.pd, key, Some(self.key))
+                .ok_or(Refusal::BadKey)?;
+        }
+        self.deliver(ibv_wc { opcode: IBV_WC_RECV, byte_len: placed, ..ibv_wc::default() }, ending);
+        Ok(())
+    }
+
+    #[inline]
+    fn place_write(
+        &mut self,
+        to: Remote,
+        left: u32,
+        len: u32,
+        ending: Option<Ending>,
+        data: &[u8],
+    ) -> Result<(), Refusal> {
+        let count = data.len() as u32;
+        if count > left || (ending.is_some() && count != left) || len > MAX_MESSAGE {
+            return Err(Refusal::Malformed);
+        }
+        // All that is left is checked, so a WRITE that will not fit changes nothing.
+        let span = self.granted(to, left, IBV_ACCESS_REMOTE_WRITE)?;
+        let immediate = ending.filter(|ending| matches!(ending.extra, Extra::Immediate(_)));
+        if immediate.is_some() {
+            self.hold_receive()?;
+        }
+        span.slice(0, count.into()).ok_or(Refusal::OutOfBounds)?.write_in_order(data);
+        let next = Remote { addr: to.addr.wrapping_add(count.into()), ..to };
+        self.qp.incoming.message = match ending {
+            Some(_) => Message::None,
+            None => Message::Write { next, left: left - count, len },
+        };
+        match immediate {
+            Some(ending) => {
+                self.deliver(
+                    ibv_wc {
+                        opcode: IBV_WC_RECV_RDMA_WITH_IMM,
+                        byte_len: len,
+                        ..ibv_wc::default()
+                    },
+                    ending,
+                );
+            }
+            None if ending.is_some() => self.count_received(len),
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn readable(&mut self, from: Remote, len: u32) -> Result<Span, Refusal> {
+        if self.attributes().attr.max_dest_rd_atomic == 0 && len > 0 {
+            return Err(Refusal::Disabled);
+        }
+        if len > MAX_MESSAGE {
+            Err(Refusal::Malformed)
+        } else {
+            self.granted(from, len, IBV_ACCESS_REMOTE_READ)
+        }
+    }
+
+    pub(super) fn apply_atomic(&mut self, at: Remote, op: Atomic) -> Result<u64, Refusal> {
+        if self.attributes().attr.max_dest_rd_atomic == 0 {
+            return Err(Refusal::Disabled);
+        }
+        if !at.addr.is_multiple_of(8) {
+            return Err(Refusal::Malformed);
+        }
+        self.granted(at, 8, IBV_ACCESS_REMOTE_ATOMIC)?.apply(op).ok_or(Refusal::Malformed)
+    }
+
+    /// Both the QP and the key must allow an access.
+    #[inline]
+    fn granted(&mut self, at: Remote, len: u32, access: u32) -> Result<Span, Refusal> {
+        if self.attributes().attr.qp_access_flags & access == 0 {
+            return Err(Refusal::Disabled);
+        }
+        self.shared.one_sided += 1;
+        self.shared.memory.remote(self.qp.config.pd, self.key, at, len, access)
+    }
+
+    /// Copies into the receive that the message matches. Returns the offset after the data.
+    #[inline]
+    pub(super) fn fill_receive(&mut self, offset: u32, data: &[u8]) -> Result<u32, Refusal> {
+        self.hold_receive()?;
+        let (receive, end) = (&self.qp.incoming.receive, u64::from(offset) + data.len() as u64);
+        if end > receive.capacity().min(MAX_MESSAGE.into()) {
+            return Err(Refusal::TooLong);
+        }
+        let stored = self.shared.memory.scatter(self.qp.receives.pd, &receive.sges, offset, data);
+        if stored { Ok(end as u32) } else { Err(Refusal::BadReceive) }
+    }
+
+    #[inline]
+    fn hold_receive(&mut self) -> Result<(), Refusal> {
+        let incoming = &mut self.qp.incoming;
+        incoming.holding = incoming.holding
+            || match self.qp.config.srq {
+                Some(srq) => self.shared.take_from_srq(srq, &mut incoming.receive),
+                None => self.qp.receives.take(&mut incoming.receive),
+            };
+        if incoming.holding { Ok(()) } else { Err(Refusal::NoReceive) }
+    }
+
+    /// Completes the held receive with a whole message.
+    #[inline]
+    pub(super) fn deliver(&mut self, mut wc: ibv_wc, ending: Ending) {
+        match ending.extra {
+            Extra::None => {}
+            Extra::Immediate(data) => {
+                (wc.imm_data, wc.wc_flags) = (data.to_be(), wc.wc_flags | IBV_WC_WITH_IMM)
+            }
+            Extra::Invalidate(key) => {
+                (wc.imm_data, wc.wc_flags) = (key, wc.wc_flags | IBV_WC_WITH_INV)
+            }
+        }
+        self.count_received(wc.byte_len);
+        self.finish_receive(wc, ending.solicited);
+    }
+
+    #[inline]
+    fn count_received(&mut self, len: u32) {
+        self.qp.counters.received += 1;
+        self.qp.counters.received_bytes += u64::from(len);
+    }
+
+    fn fail_receive(&mut self, status: u32) {
+        self.finish_receive(ibv_wc { status, opcode: IBV_WC_RECV, ..ibv_wc::default() }, false);
+    }
+
+    #[inline]
+    fn finish_receive(&mut self, wc: ibv_wc, solicited: bool) {
+        let incoming = &mut self.qp.incoming;
+        (incoming.message, incoming.holding) = (Message::None, false);
+        let wc = ibv_wc { wr_id: incoming.receive.id, qp_num: self.qp.attributes.qpn, ..wc };
+        if !self.shared.complete(self.qp.config.recv_cq, wc, solicited, None) {
+            self.lose_completion();
+        }
+    }
+
+    /// An SRQ keeps its receives, all but one that this QP had begun to fill.
+    #[cold]
+    pub(super) fn flush_receives(&mut self) {
+        while self.qp.incoming.holding || self.qp.receives.take(&mut self.qp.incoming.receive) {
+            self.fail_receive(IBV_WC_WR_FLUSH_ERR);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The storage of a work queue.
+
+#![forbid(unsafe_code)]
+
+/// A queue that reuses its slots in place, so the buffers inside them are allocated once. It grows
+/// only as deep as it is used, which makes an idle QP small and a new one cheap.
+#[derive(Default)]
+pub(super) struct Ring<T> {
+    /// Empty, or a power of two long.
+    slots: Vec<T>,
+    head: usize,
+    len: usize,
+}
+
+impl<T: Default> Ring<T> {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Adds a slot at the back. It holds whatever was there before.
+    #[inline]
+    pub fn push(&mut self) -> &mut T {
+        if self.len == self.slots.len() {
+            self.grow();
+        }
+        self.len += 1;
+        let last = self.position(self.len - 1);
+        &mut self.slots[last]
+    }
+
+    /// Removes the front slot, which stays readable until the next push.
+    #[inline]
+    pub fn pop(&mut self) -> Option<&mut T> {
+        self.len = self.len.checked_sub(1)?;
+        let front = self.head;
+        self.head = self.position(1);
+        Some(&mut self.slots[front])
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> Option<&T> {
+        (index < self.len).then(|| &self.slots[self.position(index)])
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    #[inline]
+    fn position(&self, index: usize) -> usize {
+        (self.head + index) & (self.slots.len() - 1)
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.slots.rotate_left(self.head);
+        self.head = 0;
+        self.slots.reserve_exact(self.len.max(1));
+        self.slots.resize_with((self.len * 2).max(1), T::default);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn order_survives_growth_from_any_position() {
+        let (mut ring, mut popped) = (Ring::default(), Vec::new());
+        for number in 0..100 {
+            *ring.push() = number;
+            if number % 3 == 0 {
+                popped.extend(ring.pop().copied());
+            }
+        }
+        popped.extend(std::iter::from_fn(|| ring.pop().copied()));
+        assert_eq!(popped, Vec::from_iter(0..100));
+    }
+}
