@@ -6,6 +6,7 @@
 
 pub mod abi;
 pub mod backend;
+pub mod cm;
 pub mod ibv;
 pub mod kernel;
 pub mod proto;

@@ -2,9 +2,9 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
+use crate::backend::verbs::marshal::{ib_user_path_rec, ib_uverbs_ah_attr, ib_uverbs_qp_attr};
 use crate::backend::verbs::*;
 use crate::ibv::list::for_each_verb;
-use crate::ibv::marshal::{ib_user_path_rec, ib_uverbs_ah_attr, ib_uverbs_qp_attr};
 use crate::ibv::shape::*;
 use crate::ibv::{self, Foreign, SystemBuffer, sysfs, words};
 use crate::sys::{Errno, boundary};

@@ -1,25 +1,27 @@
 //! What a port can do. Code asks this, never what kind of device it is on.
 
+use super::cma::*;
+
 bitflags::bitflags! {
     /// The `RDMA_CORE_CAP_*` bits, with Linux's values.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct PortCaps: u32 {
-        const IB_MAD = 0x1;
-        const IB_SMI = 0x2;
-        const IB_CM = 0x4;
-        const IW_CM = 0x8;
-        const IB_SA = 0x10;
-        const OPA_MAD = 0x20;
-        const AF_IB = 0x1000;
-        const ETH_AH = 0x2000;
-        const OPA_AH = 0x4000;
-        const IB_GRH_REQUIRED = 0x8000;
-        const PROT_IB = 0x10_0000;
-        const PROT_ROCE = 0x20_0000;
-        const PROT_IWARP = 0x40_0000;
-        const PROT_ROCE_UDP_ENCAP = 0x80_0000;
-        const PROT_RAW_PACKET = 0x100_0000;
-        const PROT_USNIC = 0x200_0000;
+        const IB_MAD = RDMA_CORE_CAP_IB_MAD;
+        const IB_SMI = RDMA_CORE_CAP_IB_SMI;
+        const IB_CM = RDMA_CORE_CAP_IB_CM;
+        const IW_CM = RDMA_CORE_CAP_IW_CM;
+        const IB_SA = RDMA_CORE_CAP_IB_SA;
+        const OPA_MAD = RDMA_CORE_CAP_OPA_MAD;
+        const AF_IB = RDMA_CORE_CAP_AF_IB;
+        const ETH_AH = RDMA_CORE_CAP_ETH_AH;
+        const OPA_AH = RDMA_CORE_CAP_OPA_AH;
+        const IB_GRH_REQUIRED = RDMA_CORE_CAP_IB_GRH_REQUIRED;
+        const PROT_IB = RDMA_CORE_CAP_PROT_IB;
+        const PROT_ROCE = RDMA_CORE_CAP_PROT_ROCE;
+        const PROT_IWARP = RDMA_CORE_CAP_PROT_IWARP;
+        const PROT_ROCE_UDP_ENCAP = RDMA_CORE_CAP_PROT_ROCE_UDP_ENCAP;
+        const PROT_RAW_PACKET = RDMA_CORE_CAP_PROT_RAW_PACKET;
+        const PROT_USNIC = RDMA_CORE_CAP_PROT_USNIC;
     }
 }
 

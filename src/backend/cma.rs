@@ -50,6 +50,39 @@ pub const RAI_SA: c_int = 0x10;
 /// Ask the host's resolver, which is the default.
 pub const RAI_DNS: c_int = 0x20;
 
+/// The port carries management datagrams.
+pub const RDMA_CORE_CAP_IB_MAD: u32 = 0x1;
+/// It has a subnet management interface.
+pub const RDMA_CORE_CAP_IB_SMI: u32 = 0x2;
+/// It connects by the InfiniBand CM.
+pub const RDMA_CORE_CAP_IB_CM: u32 = 0x4;
+/// It connects by the iWARP CM.
+pub const RDMA_CORE_CAP_IW_CM: u32 = 0x8;
+/// It gets paths from a subnet administrator.
+pub const RDMA_CORE_CAP_IB_SA: u32 = 0x10;
+/// Its management datagrams are Omni-Path's.
+pub const RDMA_CORE_CAP_OPA_MAD: u32 = 0x20;
+/// It takes `AF_IB` addresses.
+pub const RDMA_CORE_CAP_AF_IB: u32 = 0x1000;
+/// Its address handles are Ethernet ones.
+pub const RDMA_CORE_CAP_ETH_AH: u32 = 0x2000;
+/// Its address handles are Omni-Path's.
+pub const RDMA_CORE_CAP_OPA_AH: u32 = 0x4000;
+/// Every packet needs a global route header.
+pub const RDMA_CORE_CAP_IB_GRH_REQUIRED: u32 = 0x8000;
+/// It speaks InfiniBand.
+pub const RDMA_CORE_CAP_PROT_IB: u32 = 0x10_0000;
+/// It speaks RoCE v1.
+pub const RDMA_CORE_CAP_PROT_ROCE: u32 = 0x20_0000;
+/// It speaks iWARP.
+pub const RDMA_CORE_CAP_PROT_IWARP: u32 = 0x40_0000;
+/// It speaks RoCE v2.
+pub const RDMA_CORE_CAP_PROT_ROCE_UDP_ENCAP: u32 = 0x80_0000;
+/// It carries raw Ethernet packets.
+pub const RDMA_CORE_CAP_PROT_RAW_PACKET: u32 = 0x100_0000;
+/// It speaks usNIC.
+pub const RDMA_CORE_CAP_PROT_USNIC: u32 = 0x200_0000;
+
 /// What an event reports.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]

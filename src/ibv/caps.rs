@@ -10,6 +10,8 @@ use crate::sys::Result;
 /// Verbs show an Omni-Path port as InfiniBand: only the maker and the part tell them apart.
 const OMNI_PATH_VENDOR: u32 = 0x00_1175;
 const OMNI_PATH_PARTS: [u32; 2] = [0x24f0, 0x24f1];
+/// Each address has a GID of every version, so the start of a table shows them all.
+const FIRST_GIDS: u32 = 8;
 
 /// # Safety
 /// `context` is NULL, which is `EINVAL`, or open.
@@ -54,7 +56,7 @@ unsafe fn infiniband(context: *mut ibv_context) -> Result<PortCaps> {
 
 /// The versions of RoCE are those in the GID table. With an empty table, version 2 is assumed.
 unsafe fn roce(context: *mut ibv_context, port: u8, gids: i32) -> PortCaps {
-    let versions = (0..gids.unsigned_abs()).filter_map(|index| {
+    let versions = (0..gids.unsigned_abs().min(FIRST_GIDS)).filter_map(|index| {
         let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
         // SAFETY: the context is open.
         unsafe { dispatch::query_gid_ex(context, port.into(), index, &mut entry, 0, size) }.ok()?;

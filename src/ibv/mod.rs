@@ -10,7 +10,6 @@ mod dispatch;
 pub mod fork;
 mod inline;
 pub(crate) mod list;
-pub mod marshal;
 mod neighbour;
 mod provider;
 mod reply;

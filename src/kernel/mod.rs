@@ -14,6 +14,7 @@ use std::os::fd::{IntoRawFd, RawFd};
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use crate::backend::verbs::marshal::ib_uverbs_qp_attr;
 use crate::backend::verbs::{IBV_QPT_UD, ibv_qp_attr, ibv_qp_type};
 use crate::backend::{
     Address, Backend, ConnParam, Ece, Event, IbAddress, Id, Membership, Parts, PortSpace, Route,
@@ -256,9 +257,9 @@ impl Backend for Kernel {
     }
 
     fn qp_attr(&self, id: Id, state: u32) -> Result<(ibv_qp_attr, u32)> {
-        let blank = replies::QpAttr::new_zeroed();
+        let blank = ib_uverbs_qp_attr::default();
         let reply = self.ask(id.channel, Op::InitQpAttr, blank, question(id, state))?;
-        Ok((reply.into(), reply.mask))
+        Ok((reply.into(), reply.qp_attr_mask))
     }
 
     fn connect(&self, id: Id, param: &ConnParam, ece: Ece) -> Result<()> {

@@ -9,9 +9,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::commands::{AnyRoom, ConnParam, DataRoom, Ece, IpRoom, layouts};
 use crate::backend::cma::be16;
-use crate::backend::verbs::{
-    ibv_ah_attr, ibv_global_route, ibv_qp_attr, ibv_qp_cap, ibv_sa_path_rec,
-};
+use crate::backend::verbs::ibv_sa_path_rec;
+use crate::backend::verbs::marshal::{ib_user_path_rec, ib_uverbs_ah_attr};
 use crate::backend::{self, Address, Attachment, IbAddress, Param, Route, UdParam, event};
 use crate::wire::Gid;
 
@@ -20,19 +19,10 @@ const NO_INDEX: u32 = u32::MAX;
 const EXACTLY: u8 = 2;
 
 layouts! {
-    AhAttr {
-        dgid: Gid, flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8, reserved: u8,
-        dlid: u16, sl: u8, src_path_bits: u8, static_rate: u8, is_global: u8, port_num: u8,
-        padding: u8,
+    Datagram {
+        qp_num: u32, qkey: u32, ah: ib_uverbs_ah_attr, data: DataRoom, data_len: u8,
+        padding: [u8; 7],
     }
-    QpAttr {
-        mask: u32, state: u32, current_state: u32, path_mtu: u32, path_mig_state: u32, qkey: u32,
-        rq_psn: u32, sq_psn: u32, dest_qp_num: u32, access: u32, ah: AhAttr, alt_ah: AhAttr,
-        cap: [u32; 5], pkey_index: u16, alt_pkey_index: u16, sqd_notify: u8, sq_draining: u8,
-        max_rd_atomic: u8, max_dest_rd_atomic: u8, min_rnr_timer: u8, port_num: u8, timeout: u8,
-        retry_cnt: u8, rnr_retry: u8, alt_port_num: u8, alt_timeout: u8, reserved: [u8; 5],
-    }
-    Datagram { qp_num: u32, qkey: u32, ah: AhAttr, data: DataRoom, data_len: u8, padding: [u8; 7] }
     /// Kernels before 5.8 stop short of `ece`.
     Event {
         uid: u64, id: u32, kind: u32, status: i32, param: [u8; size_of::<Datagram>()],
@@ -50,16 +40,10 @@ layouts! {
         mtu: u8, rate: u8, lifetime: u8, padding: [u8; 7],
     }
     Paths { count: u32, reserved: u32, paths: [PackedPath; 6] }
-    UnpackedPath {
-        dgid: Gid, sgid: Gid, dlid: be16, slid: be16, raw_traffic: i32, flow_label: u32,
-        reversible: i32, mtu: u32, pkey: be16, hop_limit: u8, traffic_class: u8, numb_path: u8,
-        sl: u8, mtu_selector: u8, rate_selector: u8, rate: u8, lifetime_selector: u8, lifetime: u8,
-        preference: u8,
-    }
     /// All that a kernel without `AF_IB` tells of an id.
     IpRoute {
-        guid: u64, paths: [UnpackedPath; 2], source: IpRoom, destination: IpRoom, count: u32,
-        port_num: u8, reserved: [u8; 3], device_index: u32, padding: u32,
+        guid: u64, paths: [ib_user_path_rec; 2], source: IpRoom, destination: IpRoom,
+        count: u32, port_num: u8, reserved: [u8; 3], device_index: u32, padding: u32,
     }
     /// A subnet administrator's service record, big-endian.
     ServiceRecord { service_id: u64, gid: Gid, pkey: be16, rest: [u8; 150] }
@@ -137,41 +121,15 @@ impl IpRoute {
 
     pub fn route(&self) -> Route {
         // The first path holds these three even while there is no path.
-        let UnpackedPath { sgid, dgid, pkey, .. } = self.paths[0];
+        let ib_user_path_rec { sgid, dgid, pkey, .. } = self.paths[0];
         Route {
             source: Address::parse(&self.source),
             destination: Address::parse(&self.destination),
             attachment: attachment(self.guid, self.device_index, self.port_num),
-            sgid,
-            dgid,
+            sgid: Gid(sgid),
+            dgid: Gid(dgid),
             pkey: u16::from_be(pkey),
-            paths: self.paths.iter().take(self.count as usize).map(UnpackedPath::record).collect(),
-        }
-    }
-}
-
-impl UnpackedPath {
-    fn record(&self) -> ibv_sa_path_rec {
-        ibv_sa_path_rec {
-            dgid: self.dgid.into(),
-            sgid: self.sgid.into(),
-            dlid: self.dlid,
-            slid: self.slid,
-            raw_traffic: self.raw_traffic,
-            flow_label: self.flow_label,
-            hop_limit: self.hop_limit,
-            traffic_class: self.traffic_class,
-            reversible: self.reversible,
-            numb_path: self.numb_path,
-            pkey: self.pkey,
-            sl: self.sl,
-            mtu_selector: self.mtu_selector,
-            mtu: self.mtu as u8,
-            rate_selector: self.rate_selector,
-            rate: self.rate,
-            packet_life_time_selector: self.lifetime_selector,
-            packet_life_time: self.lifetime,
-            preference: self.preference,
+            paths: self.paths.iter().take(self.count as usize).map(|&path| path.into()).collect(),
         }
     }
 }
@@ -184,56 +142,6 @@ impl ServiceRecord {
             service_id: u64::from_be(self.service_id),
             service_id_mask: u64::MAX,
             ..IbAddress::default()
-        }
-    }
-}
-
-impl From<AhAttr> for ibv_ah_attr {
-    fn from(ah: AhAttr) -> Self {
-        let AhAttr { flow_label, sgid_index, hop_limit, traffic_class, .. } = ah;
-        let AhAttr { dlid, sl, src_path_bits, static_rate, is_global, port_num, .. } = ah;
-        let dgid = ah.dgid.into();
-        let grh = ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class };
-        Self { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num }
-    }
-}
-
-impl From<QpAttr> for ibv_qp_attr {
-    fn from(attr: QpAttr) -> Self {
-        let [max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data] = attr.cap;
-        Self {
-            qp_state: attr.state,
-            cur_qp_state: attr.current_state,
-            path_mtu: attr.path_mtu,
-            path_mig_state: attr.path_mig_state,
-            qkey: attr.qkey,
-            rq_psn: attr.rq_psn,
-            sq_psn: attr.sq_psn,
-            dest_qp_num: attr.dest_qp_num,
-            qp_access_flags: attr.access,
-            cap: ibv_qp_cap {
-                max_send_wr,
-                max_recv_wr,
-                max_send_sge,
-                max_recv_sge,
-                max_inline_data,
-            },
-            ah_attr: attr.ah.into(),
-            alt_ah_attr: attr.alt_ah.into(),
-            pkey_index: attr.pkey_index,
-            alt_pkey_index: attr.alt_pkey_index,
-            en_sqd_async_notify: attr.sqd_notify,
-            sq_draining: attr.sq_draining,
-            max_rd_atomic: attr.max_rd_atomic,
-            max_dest_rd_atomic: attr.max_dest_rd_atomic,
-            min_rnr_timer: attr.min_rnr_timer,
-            port_num: attr.port_num,
-            timeout: attr.timeout,
-            retry_cnt: attr.retry_cnt,
-            rnr_retry: attr.rnr_retry,
-            alt_port_num: attr.alt_port_num,
-            alt_timeout: attr.alt_timeout,
-            rate_limit: 0,
         }
     }
 }

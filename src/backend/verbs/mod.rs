@@ -4,6 +4,7 @@
 
 mod attributes;
 mod constants;
+pub mod marshal;
 mod objects;
 mod operations;
 mod work;

@@ -12,26 +12,31 @@ pub const VENDOR_OPTION: u16 = 35;
 
 /// The reason in words, for logs.
 pub fn describe(reason: u16) -> &'static str {
+    message(reason).to_str().unwrap_or_default()
+}
+
+/// The reason in words, for C.
+pub fn message(reason: u16) -> &'static std::ffi::CStr {
     match reason {
-        1 => "no QP available",
-        NO_RESOURCES => "no resources",
-        TIMEOUT => "the peer stopped waiting",
-        5 => "unsupported request",
-        6 | 7 => "unknown communication id",
-        NO_LISTENER => "no listener",
-        INVALID_TRANSPORT => "wrong transport type",
-        STALE_CONNECTION => "stale connection",
-        INVALID_GID => "wrong GID",
-        13..=17 | 32 => "unacceptable primary path",
-        18..=23 | 33 => "unacceptable alternate path",
-        24 | 25 => "redirected",
-        INVALID_MTU => "unacceptable MTU",
-        27 => "too few responder resources",
-        CONSUMER => "rejected by the program",
-        29 => "unacceptable RNR retry count",
-        30 => "duplicate communication id",
-        31 => "unsupported class version",
-        VENDOR_OPTION => "vendor option not supported",
-        _ => "unknown reason",
+        1 => c"no QP available",
+        NO_RESOURCES => c"no resources",
+        TIMEOUT => c"the peer stopped waiting",
+        5 => c"unsupported request",
+        6 | 7 => c"unknown communication id",
+        NO_LISTENER => c"no listener for the service id",
+        INVALID_TRANSPORT => c"wrong transport type",
+        STALE_CONNECTION => c"stale connection",
+        INVALID_GID => c"wrong GID",
+        13..=17 | 32 => c"unacceptable primary path",
+        18..=23 | 33 => c"unacceptable alternate path",
+        24 | 25 => c"redirected",
+        INVALID_MTU => c"unacceptable MTU",
+        27 => c"too few responder resources",
+        CONSUMER => c"rejected by the consumer",
+        29 => c"unacceptable RNR retry count",
+        30 => c"duplicate communication id",
+        31 => c"unsupported class version",
+        VENDOR_OPTION => c"vendor option not supported",
+        _ => c"unknown reason",
     }
 }

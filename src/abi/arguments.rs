@@ -1,0 +1,94 @@
+//! Turning C's arguments into checked Rust values.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::Arc;
+
+use libc::sockaddr;
+
+use crate::backend::cma::{rdma_cm_id, rdma_conn_param};
+use crate::backend::verbs::ibv_ece;
+use crate::backend::{Address, ConnParam, Ece};
+use crate::cm::{CmId, require};
+use crate::sys::{Errno, Result, boundary};
+
+/// Runs a call on an id that does not block, for "0, or -1 with `errno` set".
+///
+/// # Safety
+/// `id` is NULL or alive.
+pub unsafe fn on_id(id: *mut rdma_cm_id, call: impl FnOnce(&Arc<CmId>) -> Result<()>) -> c_int {
+    // SAFETY: the caller's promise.
+    boundary::status(boundary::guard(|| call(&unsafe { CmId::borrow_raw(id) }?)))
+}
+
+/// The same for a call that may block, from an `extern "C-unwind"` function.
+///
+/// # Safety
+/// `id` is NULL or alive.
+pub unsafe fn wait_on_id(
+    id: *mut rdma_cm_id,
+    call: impl AsyncFnOnce(&Arc<CmId>) -> Result<()>,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    let call = async move { call(&unsafe { CmId::borrow_raw(id) }?).await };
+    boundary::status(boundary::blocking(call))
+}
+
+/// # Safety
+/// `pointer` is NULL, which is `EINVAL`, or valid and not otherwise in use.
+pub unsafe fn place<'a, T>(pointer: *mut T) -> Result<&'a mut T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_mut() }.ok_or(Errno::INVAL)
+}
+
+/// # Safety
+/// As for [`Address::read`].
+pub unsafe fn address(address: *const sockaddr) -> Result<Address> {
+    // SAFETY: the caller's promise.
+    unsafe { Address::read(address) }.ok_or(Errno::INVAL)
+}
+
+/// # Safety
+/// `data` is NULL, which means none, or has `len` bytes.
+pub unsafe fn bytes<'a>(data: *const c_void, len: impl Into<usize>) -> &'a [u8] {
+    if data.is_null() {
+        return &[];
+    }
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts(data.cast(), len.into()) }
+}
+
+/// # Safety
+/// `text` is NULL or a C string.
+pub unsafe fn text<'a>(text: *const c_char) -> Option<&'a CStr> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })
+}
+
+/// # Safety
+/// `param` is NULL or valid, and so is its private data.
+pub unsafe fn connection(param: *const rdma_conn_param) -> Option<ConnParam> {
+    // SAFETY: the caller's promise.
+    let param = unsafe { param.as_ref() }?;
+    Some(ConnParam {
+        // SAFETY: the caller's promise.
+        private_data: unsafe { bytes(param.private_data, param.private_data_len) }.to_vec(),
+        qp_num: param.qp_num,
+        qkey: 0,
+        srq: param.srq != 0,
+        responder_resources: param.responder_resources,
+        initiator_depth: param.initiator_depth,
+        flow_control: param.flow_control,
+        retry_count: param.retry_count,
+        rnr_retry_count: param.rnr_retry_count,
+    })
+}
+
+/// # Safety
+/// `ece` is NULL or valid.
+pub unsafe fn offer(ece: *const ibv_ece) -> Result<Option<Ece>> {
+    // SAFETY: the caller's promise.
+    let Some(&ibv_ece { vendor_id, options, comp_mask }) = (unsafe { ece.as_ref() }) else {
+        return Ok(None);
+    };
+    require(comp_mask == 0).map(|()| Some(Ece { vendor_id, options }))
+}

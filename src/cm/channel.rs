@@ -1,0 +1,89 @@
+//! Event channels.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use super::{Event, incoming};
+use crate::backend::Backend;
+use crate::backend::cma::rdma_event_channel;
+use crate::sys::fork::Epoch;
+use crate::sys::{Errno, Result};
+
+const CLOSED: RawFd = -1;
+
+/// Its ids keep it in memory, so closing it first makes their calls fail with `EBADF`.
+#[repr(C)]
+pub struct Channel {
+    /// The only field of `rdma_event_channel`.
+    fd: AtomicI32,
+    epoch: Epoch,
+    pub(super) backend: &'static dyn Backend,
+}
+
+impl Channel {
+    pub fn create() -> Result<Arc<Self>> {
+        let backend = super::backend()?;
+        let fd = backend.create_channel()?.into();
+        Ok(Arc::new(Self { fd, epoch: Epoch::current(), backend }))
+    }
+
+    /// The descriptor that is readable while an event waits.
+    pub fn fd(&self) -> Result<RawFd> {
+        match self.fd.load(Ordering::Relaxed) {
+            CLOSED => Err(Errno::BADF),
+            _ if !self.epoch.is_current() => Err(Errno::ACCESS),
+            fd => Ok(fd),
+        }
+    }
+
+    /// Takes the next event, waiting unless the descriptor has `O_NONBLOCK`.
+    pub async fn next_event(self: &Arc<Self>) -> Result<Box<Event>> {
+        loop {
+            let reported = self.backend.next_event(self.fd()?).await?;
+            if let Some(event) = incoming::receive(self, reported) {
+                return Ok(event);
+            }
+        }
+    }
+
+    /// Ends the ids that are left on it. In a forked child it only closes the child's descriptor.
+    pub fn close(&self) {
+        match self.fd.swap(CLOSED, Ordering::Relaxed) {
+            CLOSED => {}
+            fd if self.epoch.is_current() => self.backend.destroy_channel(fd),
+            // SAFETY: the descriptor's owner belongs to the parent, and is never dropped here.
+            fd => drop(unsafe { libc::close(fd) }),
+        }
+    }
+
+    pub(super) fn as_raw(self: &Arc<Self>) -> *mut rdma_event_channel {
+        Arc::as_ptr(self).cast_mut().cast()
+    }
+
+    /// Gives the channel to C, until [`Channel::from_raw`].
+    pub fn into_raw(self: Arc<Self>) -> *mut rdma_event_channel {
+        Arc::into_raw(self).cast_mut().cast()
+    }
+
+    /// # Safety
+    /// `raw` is NULL, or came from [`Channel::into_raw`] and is not used again.
+    pub unsafe fn from_raw(raw: *mut rdma_event_channel) -> Option<Arc<Self>> {
+        // SAFETY: the caller's promise.
+        (!raw.is_null()).then(|| unsafe { Arc::from_raw(raw.cast()) })
+    }
+
+    /// # Safety
+    /// `raw` is NULL or a channel that has not been destroyed.
+    pub unsafe fn borrow_raw(raw: *mut rdma_event_channel) -> Option<Arc<Self>> {
+        // SAFETY: the caller's promise; C's reference is put back.
+        let owner = std::mem::ManuallyDrop::new(unsafe { Self::from_raw(raw) }?);
+        Some(Arc::clone(&owner))
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

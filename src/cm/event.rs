@@ -1,0 +1,155 @@
+//! An event as the program sees it. Dropping one acknowledges it.
+
+use std::ffi::CStr;
+use std::ptr;
+use std::sync::Arc;
+
+use super::CmId;
+use super::acks::Ticket;
+use crate::backend::cma::{rdma_cm_event, rdma_conn_param, rdma_ud_param};
+use crate::backend::{Param, event};
+use crate::sys::{Errno, Result};
+
+#[repr(C)]
+pub struct Event {
+    pub(super) public: rdma_cm_event,
+    /// Zeros follow the data, for programs that read a whole struct from a shorter message.
+    data: [u8; 256],
+    data_len: u8,
+    /// The id that it is about.
+    pub(super) id: Arc<CmId>,
+    /// The id that it counts against: for a connect request, the listener.
+    owner: Arc<CmId>,
+    ticket: Ticket,
+}
+
+impl Event {
+    pub(super) fn new(owner: Arc<CmId>, ticket: Ticket, status: i32) -> Box<Self> {
+        owner.acks.hand_out(ticket);
+        let public =
+            rdma_cm_event { id: owner.as_raw(), event: ticket.kind, status, ..Default::default() };
+        let id = Arc::clone(&owner);
+        Box::new(Self { public, data: [0; 256], data_len: 0, id, owner, ticket })
+    }
+
+    /// One of [`crate::backend::event`].
+    pub fn kind(&self) -> u32 {
+        self.public.event
+    }
+
+    pub fn status(&self) -> i32 {
+        self.public.status
+    }
+
+    /// For a connect request this is the new id, which the caller must destroy.
+    pub fn id(&self) -> &Arc<CmId> {
+        &self.id
+    }
+
+    pub fn private_data(&self) -> &[u8] {
+        &self.data[..self.data_len.into()]
+    }
+
+    pub fn public(&self) -> &rdma_cm_event {
+        &self.public
+    }
+
+    /// The result of a synchronous call that ends with this event.
+    pub fn outcome(&self) -> Result<()> {
+        match (self.kind(), self.status().unsigned_abs()) {
+            (_, 0) => Ok(()),
+            (event::REJECTED, _) => Err(Errno::CONNREFUSED),
+            (_, number @ ..4096) => Err(Errno::from_raw_os_error(number as i32)),
+            _ => Err(Errno::IO),
+        }
+    }
+
+    /// Turns it into an event of another kind if the library's own part in it failed.
+    pub(super) fn unless(&mut self, result: Result<()>, kind: u32) {
+        if let Err(errno) = result {
+            (self.public.event, self.public.status) = (kind, -errno.raw_os_error());
+        }
+    }
+
+    /// The event must stay in its box from now on, because it points into itself.
+    pub(super) fn set_param(&mut self, param: &Param) {
+        match param {
+            Param::None => {}
+            Param::Arg(arg) => self.public.param.arg = *arg,
+            Param::Conn(conn) => {
+                self.public.param.conn = rdma_conn_param {
+                    private_data: self.keep(&conn.private_data).cast(),
+                    private_data_len: self.data_len,
+                    responder_resources: conn.responder_resources,
+                    initiator_depth: conn.initiator_depth,
+                    flow_control: conn.flow_control,
+                    retry_count: conn.retry_count,
+                    rnr_retry_count: conn.rnr_retry_count,
+                    srq: conn.srq.into(),
+                    qp_num: conn.qp_num,
+                };
+            }
+            Param::Ud(ud) => {
+                self.public.param.ud = rdma_ud_param {
+                    private_data: self.keep(&ud.private_data).cast(),
+                    private_data_len: self.data_len,
+                    ah_attr: ud.ah_attr,
+                    qp_num: ud.qp_num,
+                    qkey: ud.qkey,
+                };
+            }
+        }
+    }
+
+    fn keep(&mut self, data: &[u8]) -> *const u8 {
+        self.data_len = data.len().try_into().unwrap_or(u8::MAX);
+        let len = self.data_len.into();
+        self.data[..len].copy_from_slice(&data[..len]);
+        if len == 0 { ptr::null() } else { self.data.as_ptr() }
+    }
+
+    /// Gives the event to C, until [`Event::from_raw`].
+    pub fn into_raw(self: Box<Self>) -> *mut rdma_cm_event {
+        Box::into_raw(self).cast()
+    }
+
+    /// # Safety
+    /// `raw` is NULL, or came from [`Event::into_raw`] and is not used again.
+    pub unsafe fn from_raw(raw: *mut rdma_cm_event) -> Option<Box<Self>> {
+        // SAFETY: the caller's promise.
+        (!raw.is_null()).then(|| unsafe { Box::from_raw(raw.cast()) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if self.owner.epoch.is_current() {
+            self.owner.acks.acknowledge(self.ticket);
+        }
+    }
+}
+
+pub fn event_name(kind: u32) -> &'static CStr {
+    match kind {
+        event::ADDR_RESOLVED => c"RDMA_CM_EVENT_ADDR_RESOLVED",
+        event::ADDR_ERROR => c"RDMA_CM_EVENT_ADDR_ERROR",
+        event::ROUTE_RESOLVED => c"RDMA_CM_EVENT_ROUTE_RESOLVED",
+        event::ROUTE_ERROR => c"RDMA_CM_EVENT_ROUTE_ERROR",
+        event::CONNECT_REQUEST => c"RDMA_CM_EVENT_CONNECT_REQUEST",
+        event::CONNECT_RESPONSE => c"RDMA_CM_EVENT_CONNECT_RESPONSE",
+        event::CONNECT_ERROR => c"RDMA_CM_EVENT_CONNECT_ERROR",
+        event::UNREACHABLE => c"RDMA_CM_EVENT_UNREACHABLE",
+        event::REJECTED => c"RDMA_CM_EVENT_REJECTED",
+        event::ESTABLISHED => c"RDMA_CM_EVENT_ESTABLISHED",
+        event::DISCONNECTED => c"RDMA_CM_EVENT_DISCONNECTED",
+        event::DEVICE_REMOVAL => c"RDMA_CM_EVENT_DEVICE_REMOVAL",
+        event::MULTICAST_JOIN => c"RDMA_CM_EVENT_MULTICAST_JOIN",
+        event::MULTICAST_ERROR => c"RDMA_CM_EVENT_MULTICAST_ERROR",
+        event::ADDR_CHANGE => c"RDMA_CM_EVENT_ADDR_CHANGE",
+        event::TIMEWAIT_EXIT => c"RDMA_CM_EVENT_TIMEWAIT_EXIT",
+        event::ADDRINFO_RESOLVED => c"RDMA_CM_EVENT_ADDRINFO_RESOLVED",
+        event::ADDRINFO_ERROR => c"RDMA_CM_EVENT_ADDRINFO_ERROR",
+        event::USER => c"RDMA_CM_EVENT_USER",
+        _ => c"UNKNOWN EVENT",
+    }
+}

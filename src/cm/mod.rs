@@ -1,0 +1,56 @@
+//! Ids, channels and events, the same over either back end.
+//!
+//! [`Channel`], [`CmId`] and [`Event`] each begin with the struct that C sees. A call that may
+//! block is an `async fn`, to be run by [`crate::sys::boundary::blocking`], and holds no lock
+//! while it waits. The others must run inside [`crate::sys::boundary::guard`].
+
+mod acks;
+mod addrinfo;
+mod channel;
+mod connect;
+mod device;
+mod ece;
+mod endpoint;
+mod event;
+mod id;
+mod incoming;
+mod multicast;
+mod qp;
+mod queues;
+mod registry;
+mod reject;
+mod resolver;
+mod route;
+
+pub use addrinfo::{AddrInfo, free_addrinfo};
+pub use channel::Channel;
+pub use connect::MOST;
+pub use device::{Device, devices, lend_devices, return_devices};
+pub use event::{Event, event_name};
+pub use id::CmId;
+pub use resolver::{LookupError, get_addrinfo};
+
+use crate::backend::Backend;
+use crate::ibv::{self, Choice};
+use crate::kernel;
+use crate::sys::fork::PerProcess;
+use crate::sys::{Errno, Result};
+
+/// The process's back end. `ENODEV` until it has a device.
+fn backend() -> Result<&'static dyn Backend> {
+    static BACKEND: PerProcess<&'static dyn Backend> = PerProcess::new();
+    let choose = || -> Result<&'static dyn Backend> {
+        let choice = ibv::choice()?;
+        device::require_one()?;
+        match choice {
+            Choice::Kernel => kernel::check_abi_version().map(|()| &kernel::KERNEL as _),
+            Choice::Builtin => Err(Errno::NODEV),
+        }
+    };
+    BACKEND.get_or_try_init(choose).copied()
+}
+
+/// `EINVAL` unless the condition holds.
+pub fn require(condition: bool) -> Result<()> {
+    if condition { Ok(()) } else { Err(Errno::INVAL) }
+}

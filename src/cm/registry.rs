@@ -1,0 +1,40 @@
+//! The living ids, by the numbers that their events carry.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
+
+use super::CmId;
+use crate::sys::fork::PerProcess;
+
+/// This is the reference that a C pointer to an id borrows.
+fn ids() -> MutexGuard<'static, FxHashMap<u64, Arc<CmId>>> {
+    static IDS: PerProcess<Mutex<FxHashMap<u64, Arc<CmId>>>> = PerProcess::new();
+    IDS.get_or_init(Mutex::default).lock()
+}
+
+/// A number for an id or a multicast membership. It is never zero, and never used again.
+pub fn new_uid() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+pub fn insert(uid: u64, id: &Arc<CmId>) {
+    ids().insert(uid, Arc::clone(id));
+}
+
+pub fn remove(uid: u64) -> Option<Arc<CmId>> {
+    ids().remove(&uid)
+}
+
+/// The id that an event counts against. Until a request is accepted, only its handle names it.
+pub fn owner(uid: u64, handle: u64) -> Option<Arc<CmId>> {
+    match uid {
+        0 => ids().values().find(|id| id.handle as u32 == handle as u32).cloned(),
+        _ => ids().get(&uid).cloned(),
+    }
+}

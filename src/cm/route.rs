@@ -1,0 +1,90 @@
+//! Binding, listening and resolving, and keeping an id's addresses, device and paths up to date.
+
+#![forbid(unsafe_code)]
+
+use super::id::Locked;
+use super::{CmId, device};
+use crate::backend::{Address, Attachment, Parts, PortCaps};
+use crate::sys::{Errno, Result};
+
+impl CmId {
+    pub fn bind(&self, address: &Address) -> Result<()> {
+        let mut id = self.lock()?;
+        self.backend.bind(id.name()?, address)?;
+        id.refresh(Parts::ADDRESSES | Parts::GIDS)
+    }
+
+    pub fn listen(&self, backlog: i32) -> Result<()> {
+        let mut id = self.lock()?;
+        self.backend.listen(id.name()?, backlog)?;
+        id.refresh(Parts::ADDRESSES)
+    }
+
+    pub async fn resolve_addr(
+        &self,
+        from: Option<&Address>,
+        to: &Address,
+        timeout_ms: i32,
+    ) -> Result<()> {
+        {
+            let id = self.lock()?;
+            self.backend.resolve_addr(id.name()?, from, to, timeout_ms)?;
+            to.store(&mut id.public.route.addr.dst_storage);
+        }
+        self.complete().await
+    }
+
+    pub async fn resolve_route(&self, timeout_ms: i32) -> Result<()> {
+        self.command(|backend, id| backend.resolve_route(id, timeout_ms))?;
+        self.complete().await
+    }
+
+    pub fn source(&self) -> Option<Address> {
+        self.inspect(|id| Address::load(&id.route.addr.src_storage)).ok()?
+    }
+
+    pub fn destination(&self) -> Option<Address> {
+        self.inspect(|id| Address::load(&id.route.addr.dst_storage)).ok()?
+    }
+}
+
+impl Locked<'_> {
+    pub(super) fn on_address(&mut self) -> Result<()> {
+        self.refresh(Parts::ADDRESSES)?;
+        self.device().or(Err(Errno::NODEV))?;
+        if self.state.caps.contains(PortCaps::IB_CM) { self.refresh(Parts::GIDS) } else { Ok(()) }
+    }
+
+    /// Copies those parts of the back end's route into the public struct.
+    pub(super) fn refresh(&mut self, parts: Parts) -> Result<()> {
+        let route = self.id.backend.query_parts(self.name()?, parts)?;
+        if parts.contains(Parts::GIDS) {
+            let link = &mut self.public.route.addr.addr;
+            (link.sgid, link.dgid) = (route.sgid.into(), route.dgid.into());
+        }
+        if parts.contains(Parts::PATHS) && !route.paths.is_empty() {
+            self.state.paths = route.paths;
+            self.public.route.path_rec = self.state.paths.as_mut_ptr();
+            self.public.route.num_paths = self.state.paths.len() as i32;
+        }
+        if parts.contains(Parts::ADDRESSES) {
+            let addresses = &mut self.public.route.addr;
+            route.source.inspect(|address| address.store(&mut addresses.src_storage));
+            route.destination.inspect(|address| address.store(&mut addresses.dst_storage));
+            if let (Some(attachment), None) = (route.attachment, &self.state.device) {
+                self.attach(attachment)?;
+                self.public.route.addr.addr.pkey = route.pkey.to_be();
+            }
+        }
+        Ok(())
+    }
+
+    fn attach(&mut self, attachment: Attachment) -> Result<()> {
+        let device = device::find(attachment)?;
+        let (pd, caps) = (device.default_pd()?, device.port_caps(attachment.port_num)?);
+        (self.public.verbs, self.public.pd) = (device.context(), pd);
+        self.public.port_num = attachment.port_num;
+        (self.state.device, self.state.caps) = (Some(device), caps);
+        Ok(())
+    }
+}
