@@ -184,7 +184,7 @@ fn a_refused_request_that_is_still_outstanding_fails_with_the_peers_reason() {
         a.post(op, 10);
         b.take(&a.poll(1000));
         a.take(&b.poll(1000));
-        assert_eq!((b.stream.end(), b.qp.stopped), (Some(End::Found(cause)), true));
+        assert_eq!(b.stream.end(), Some(End::Found(cause)));
         assert_eq!(a.stream.end(), Some(End::Told(cause)));
         assert_eq!(a.qp.outcomes, [Outcome::Failed(failure)]);
         assert!(a.poll(1000).is_empty() && b.poll(1000).is_empty());

@@ -262,6 +262,10 @@ impl Responder {
         let (seq, syndrome, msn) = match std::mem::replace(&mut self.owed, Owed::Nothing) {
             Owed::Nothing => return None,
             Owed::Ack => (self.expected - 1, Syndrome::Ack, self.msn),
+            // A READ has since used up the witness's number.
+            Owed::Missing(witness) if witness < self.expected => {
+                (self.expected - 1, Syndrome::Ack, self.msn)
+            }
             Owed::Missing(witness) => {
                 let msn = self.gap(witness).map_or(self.msn, Gap::encode);
                 (self.expected, Syndrome::Nak(Nak::Sequence), msn)

@@ -78,10 +78,7 @@ impl Stream {
         let ending = last.then_some(Ending { extra, solicited: part.solicited });
         queues.place(piece, ending, payload).map_err(|refusal| match refusal {
             // There is no way to ask the sender to try again.
-            Refusal::NoReceive => {
-                queues.refuse(refusal);
-                Cause::NO_BUFFER
-            }
+            Refusal::NoReceive => Cause::NO_BUFFER,
             Refusal::TooLong => Cause::TOO_LONG,
             Refusal::BadReceive => Cause::PLACEMENT_FAULT,
             Refusal::Malformed | Refusal::Disabled => Cause::BROKEN_STREAM,
