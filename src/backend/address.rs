@@ -1,5 +1,6 @@
 //! The socket addresses that an id can have.
 
+use std::fmt;
 use std::net::{SocketAddr, SocketAddrV6};
 use std::{ptr, slice};
 
@@ -28,6 +29,15 @@ pub struct IbAddress {
     pub service_id: u64,
     pub service_id_mask: u64,
     pub scope_id: u64,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(address) => address.fmt(f),
+            Self::Ib(address) => write!(f, "GID {} service {:#x}", address.gid, address.service_id),
+        }
+    }
 }
 
 impl Address {

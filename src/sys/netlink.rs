@@ -14,6 +14,7 @@ const HEADER_LEN: usize = 16;
 const LINK_LEN: usize = 16;
 const ADDRESS_LEN: usize = 8;
 const ROUTE_LEN: usize = 12;
+const NEIGHBOUR_LEN: usize = 12;
 const RECEIVE_LEN: usize = 32 * 1024;
 
 const IFLA_EVENT: u16 = 44;
@@ -30,6 +31,8 @@ pub struct Interface {
     /// Switched on, and with a carrier.
     pub running: bool,
     pub loopback: bool,
+    /// Whether a next hop must answer ARP or neighbour discovery.
+    pub has_neighbours: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +50,14 @@ pub struct KernelRoute {
     pub local: bool,
     pub mtu: Option<u32>,
     pub hop_limit: Option<u32>,
+}
+
+/// What the kernel knows of a next hop's link-layer address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Neighbour {
+    Known,
+    Asked,
+    Unknown,
 }
 
 /// What a [`Monitor`] has heard since it was last asked.
@@ -139,6 +150,7 @@ impl Netlink {
                 mtu: find(libc::IFLA_MTU).and_then(number)?,
                 running: flags & on == on,
                 loopback: flags & libc::IFF_LOOPBACK as u32 != 0,
+                has_neighbours: flags & (libc::IFF_NOARP | libc::IFF_POINTOPOINT) as u32 == 0,
             })
         })
     }
@@ -177,6 +189,23 @@ impl Netlink {
             })
         })?;
         routes.first().copied().ok_or(Errno::NETUNREACH)
+    }
+
+    /// Linux 5.0 is the first to answer this.
+    pub fn neighbour(&self, interface: u32, ip: IpAddr) -> Result<Neighbour> {
+        let mut request = vec![0; NEIGHBOUR_LEN];
+        request[0] = if ip.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
+        request[4..8].copy_from_slice(&interface.to_ne_bytes());
+        push_attribute(&mut request, libc::NDA_DST, &octets(ip));
+        let states = match self.ask(libc::RTM_GETNEIGH, 0, &request, |body| short(body.get(8..)?)) {
+            Err(Errno::NOENT) => Vec::new(),
+            states => states?,
+        };
+        Ok(match states.first() {
+            None | Some(&(libc::NUD_NONE | libc::NUD_FAILED)) => Neighbour::Unknown,
+            Some(&libc::NUD_INCOMPLETE) => Neighbour::Asked,
+            Some(_) => Neighbour::Known,
+        })
     }
 
     fn ask<T>(

@@ -71,6 +71,10 @@ impl<K: Copy, P: Peer> Agent<K, P> {
         self.entries.is_empty()
     }
 
+    pub fn owner(&self, id: u32) -> Option<K> {
+        self.entries.get(&id)?.owner
+    }
+
     pub fn state(&self, id: u32) -> State {
         self.entries.get(&id).map_or(State::Closed, |entry| entry.exchange.state)
     }

@@ -23,6 +23,9 @@ impl Peer for Side {
     }
 }
 
+/// Gives the delay of each copy of a message that arrives.
+type Network = dyn FnMut(&Message) -> Vec<Duration>;
+
 /// An exchange's owner is its own id. The server numbers those it admits from 1.
 struct Pair {
     now: Instant,
@@ -31,8 +34,7 @@ struct Pair {
     admitted: u32,
     in_flight: Vec<(Instant, usize, Mad)>,
     sent: Vec<Message>,
-    /// The delay of each copy of a message that arrives.
-    network: Box<dyn FnMut(&Message) -> Vec<Duration>>,
+    network: Box<Network>,
 }
 
 impl Pair {

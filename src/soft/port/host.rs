@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::soft::reactor::{EventFlags, Owner, Reactor, Token};
-use crate::sys::netlink::{Interface, InterfaceAddress, Monitor, Netlink, News};
+use crate::sys::netlink::{Interface, InterfaceAddress, Monitor, Neighbour, Netlink, News};
 use crate::sys::{Errno, Fd, Result};
 
 const MAX_CACHED_ROUTES: usize = 4096;
@@ -98,6 +98,12 @@ impl Host {
                 !own.any(|address| address.ip.is_ipv4()),
             )
         })
+    }
+
+    /// Where the kernel cannot say, the next hop is taken to be there.
+    pub fn neighbour(&self, interface: u32, ip: IpAddr) -> Neighbour {
+        let needed = self.interface(interface).filter(|interface| interface.has_neighbours);
+        needed.and_then(|_| self.netlink.neighbour(interface, ip).ok()).unwrap_or(Neighbour::Known)
     }
 
     /// Looks up a route. `interface` is the scope of a link-local address, or 0 for any.

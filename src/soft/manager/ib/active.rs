@@ -1,0 +1,203 @@
+//! The end that connects: its REQ or SIDR_REQ, and what it makes of the reply.
+
+use std::time::Instant;
+
+use super::terms::Terms;
+use super::{ACK_DELAY, Connection, MAX_RETRY_COUNT, PSN_COUNT, Peer, default_qkey, fit};
+use crate::backend::verbs::{IBV_MTU_256, IBV_MTU_4096, IBV_QPT_RC, IBV_QPT_UC};
+use crate::backend::{Address, ConnParam, Ece, Event, Param, UdParam, event};
+use crate::proto::ib_cm::{MAX_RETRIES, RESPONSE_TIME, ack_timeout};
+use crate::soft::link::owner::{self, Owner};
+use crate::soft::manager::events::{failure, plain};
+use crate::soft::manager::id::{Id, IdKey, Role, State};
+use crate::soft::manager::{Context, Manager};
+use crate::soft::port::{Path, Ports};
+use crate::soft::route;
+use crate::sys::{Errno, Result};
+use crate::wire::mad::{
+    IpHeader, Lookup, LookupReply, Mad, Message, PathRecord, Reply, Request, lookup_status,
+    transport,
+};
+
+/// Stands in a REQ for the LIDs of a path that leaves the subnet.
+const PERMISSIVE_LID: u16 = 0xffff;
+
+impl Manager {
+    pub(in crate::soft::manager) fn ib_connect(
+        &mut self,
+        cx: &mut Context,
+        key: IdKey,
+        param: &ConnParam,
+        ece: Ece,
+    ) -> Result<()> {
+        let exchange = self.draw_exchange(cx.base);
+        let (id, base) = (&mut self.ids[key], &mut *cx.base);
+        let (home, record) = (id.home()?, id.path.ok_or(Errno::INVAL)?);
+        // The program may have brought the path itself.
+        let port = &base.ports[home.port];
+        if port.gids.index_of(record.sgid, 0).is_none() && record.sgid != home.gid
+            || route::pkey_index(port, record.pkey).is_none()
+            || !(IBV_MTU_256..=IBV_MTU_4096).contains(&record.mtu.into())
+        {
+            return Err(Errno::INVAL);
+        }
+        // The peer's GID is what it is known by, so a MAD has one even within a subnet.
+        let path = Path { global: true, ..route::vector(&base.ports, &home, &record) };
+        let terms = Terms {
+            service_id: id.service_id(),
+            receive_psn: base.random.below(PSN_COUNT),
+            responder_resources: param.responder_resources,
+            retry_count: param.retry_count.min(MAX_RETRY_COUNT),
+            ..Terms::default()
+        };
+        let data = id.with_ip_header(&param.private_data);
+        let (message, ece_options) = if id.is_datagram() {
+            let lookup = Lookup {
+                request_id: exchange,
+                pkey: record.pkey,
+                service_id: terms.service_id,
+                private_data: fit(&data)?,
+            };
+            (Message::SidrReq(lookup), 0)
+        } else {
+            let request = Request {
+                local_id: exchange,
+                vendor_id: ece.vendor_id,
+                guid: home.guid(&base.ports),
+                transport: match id.qp_type {
+                    IBV_QPT_RC => transport::RC,
+                    IBV_QPT_UC => transport::UC,
+                    _ => return Err(Errno::INVAL),
+                },
+                private_data: fit(&data)?,
+                ..request(&record, &terms, param)
+            };
+            (Message::Req(request), ece.options)
+        };
+        let transaction = u64::from(base.random.next_u32()) << 32 | u64::from(exchange);
+        let mad = Mad { transaction, ece_options, message };
+
+        let node = if cx.links.shares_memory(base, &path) {
+            match owner::of(&base.directory, &message, path.destination) {
+                Owner::Node(node) => Some(node),
+                // This process refuses it as well as any.
+                Owner::Nobody | Owner::Everyone => Some(base.directory.node()),
+            }
+        } else {
+            // OPEN_NETWORK
+            None
+        };
+        id.role = Role::Ib(Connection { exchange, watched: node.is_some(), terms });
+        id.enter(State::Connection);
+        self.ib.start(Instant::now(), key, Peer { path, node }, mad, record.lifetime);
+        self.ib_flush(cx);
+        Ok(())
+    }
+
+    pub(in crate::soft::manager) fn ib_establish(
+        &mut self,
+        cx: &mut Context,
+        key: IdKey,
+    ) -> Result<()> {
+        self.ib.confirm(self.ids[key].connection()?.exchange)?;
+        self.ib_flush(cx);
+        Ok(())
+    }
+}
+
+/// The fields of a REQ that describe the path and the QP.
+fn request(path: &PathRecord, terms: &Terms, param: &ConnParam) -> Request {
+    let subnet_local = path.hop_limit <= 1;
+    let lid = |lid| if subnet_local { lid } else { PERMISSIVE_LID };
+    Request {
+        service_id: terms.service_id,
+        qpn: param.qp_num,
+        responder_resources: param.responder_resources,
+        initiator_depth: param.initiator_depth,
+        flow_control: param.flow_control != 0,
+        srq: param.srq,
+        psn: terms.receive_psn,
+        retry_count: terms.retry_count,
+        rnr_retry_count: param.rnr_retry_count.min(MAX_RETRY_COUNT),
+        remote_response_time: RESPONSE_TIME,
+        local_response_time: RESPONSE_TIME,
+        max_cm_retries: MAX_RETRIES,
+        pkey: path.pkey,
+        mtu: path.mtu,
+        local_lid: lid(path.slid),
+        remote_lid: lid(path.dlid),
+        local_gid: path.sgid,
+        remote_gid: path.dgid,
+        flow_label: path.flow_label,
+        rate: path.rate,
+        traffic_class: path.traffic_class,
+        hop_limit: path.hop_limit,
+        service_level: path.service_level,
+        subnet_local,
+        ack_timeout: ack_timeout(path.lifetime, ACK_DELAY),
+        ..Request::default()
+    }
+}
+
+impl Id {
+    /// With `AF_IB` all of a request's private data is the program's.
+    fn with_ip_header(&self, data: &[u8]) -> Vec<u8> {
+        match (self.source, self.destination) {
+            (Some(Address::Ip(source)), Some(Address::Ip(to))) => {
+                [&IpHeader { source, destination: to.ip() }.emit(), data].concat()
+            }
+            _ => data.to_vec(),
+        }
+    }
+
+    pub(super) fn on_reply(&mut self, reply: &Reply, options: u32) -> Event {
+        if let (Role::Ib(Connection { terms, .. }), Some(path)) = (&mut self.role, &self.path) {
+            *terms = Terms {
+                remote_qpn: reply.qpn,
+                send_psn: reply.psn,
+                responder_resources: reply.initiator_depth,
+                initiator_depth: reply.responder_resources,
+                rnr_retry_count: reply.rnr_retry_count,
+                ack_timeout: ack_timeout(path.lifetime, reply.ack_delay),
+                ..*terms
+            };
+        }
+        let param = Param::Conn(ConnParam {
+            private_data: reply.private_data.to_vec(),
+            qp_num: reply.qpn,
+            srq: reply.srq,
+            responder_resources: reply.initiator_depth,
+            initiator_depth: reply.responder_resources,
+            flow_control: reply.flow_control.into(),
+            rnr_retry_count: reply.rnr_retry_count,
+            ..ConnParam::default()
+        });
+        let ece = Ece { vendor_id: reply.vendor_id, options };
+        Event { param, ece, ..plain(event::CONNECT_RESPONSE) }
+    }
+
+    pub(super) fn on_lookup_reply(
+        &self,
+        ports: &Ports,
+        reply: &LookupReply,
+        options: u32,
+    ) -> Event {
+        let mut param = UdParam { private_data: reply.private_data.to_vec(), ..UdParam::default() };
+        // Only with `AF_IB` may the ends choose a Q_Key.
+        let agreed = match self.source {
+            Some(Address::Ib(_)) => reply.qkey != 0,
+            _ => reply.qkey == default_qkey(self.space),
+        };
+        let event = match (reply.status, self.home, &self.path) {
+            (lookup_status::FOUND, Some(home), Some(path)) if agreed => {
+                param.ah_attr = route::vector(ports, &home, path).ah_attr(&ports[home.port]);
+                (param.qp_num, param.qkey) = (reply.qpn, reply.qkey);
+                let ece = Ece { vendor_id: reply.vendor_id, options };
+                Event { ece, ..plain(event::ESTABLISHED) }
+            }
+            (lookup_status::FOUND, ..) => failure(event::ADDR_ERROR, Errno::INVAL),
+            (status, ..) => Event { status: status.into(), ..plain(event::UNREACHABLE) },
+        };
+        Event { param: Param::Ud(param), ..event }
+    }
+}

@@ -1,0 +1,227 @@
+//! Ports with the InfiniBand CM: joins ids to [`crate::proto::ib_cm`], and that to the links.
+
+mod active;
+mod passive;
+mod terms;
+
+use std::time::Instant;
+
+use self::terms::Terms;
+use super::events::{failure, plain};
+use super::id::{Id, IdKey, Role, State};
+use super::{Context, Manager};
+use crate::backend::{ConnParam, Event, Param, PortCaps, PortSpace, event};
+use crate::proto::ib_cm::{self, Arrival, WrongState};
+use crate::soft::directory::Node;
+use crate::soft::link::{Base, owner};
+use crate::soft::port::Path;
+use crate::soft::route::administrator::BROADCAST_QKEY;
+use crate::sys::{Errno, Result};
+use crate::wire::Gid;
+use crate::wire::mad::{LookupReply, Mad, lookup_status, padded};
+
+/// `RDMA_UDP_QKEY`.
+const UDP_QKEY: u32 = 0x0123_4567;
+const PSN_COUNT: u32 = 1 << 24;
+const MAX_RETRY_COUNT: u8 = 7;
+/// How long a built-in QP may take to acknowledge: 134 ms, because its process may have to wake.
+const ACK_DELAY: u8 = 15;
+
+pub type Agent = ib_cm::Agent<IdKey, Peer>;
+
+/// The far end of an exchange.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    path: Path,
+    /// Its process, if shared memory leads there: nothing is lost on the way, and its end is seen.
+    node: Option<Node>,
+}
+
+impl ib_cm::Peer for Peer {
+    fn gid(&self) -> Gid {
+        self.path.destination
+    }
+
+    fn process(&self) -> Option<u16> {
+        self.node.map(|node| node.number() as u16)
+    }
+}
+
+/// An id's connection or SIDR exchange.
+pub struct Connection {
+    /// The communication id.
+    exchange: u32,
+    watched: bool,
+    terms: Terms,
+}
+
+impl Connection {
+    /// Whether the peer would notice the end of this process by itself.
+    pub fn is_watched(&self) -> bool {
+        self.watched
+    }
+}
+
+impl From<WrongState> for Errno {
+    fn from(_: WrongState) -> Self {
+        Self::INVAL
+    }
+}
+
+impl Id {
+    fn connection(&mut self) -> Result<&mut Connection> {
+        if let Role::Ib(connection) = &mut self.role { Ok(connection) } else { Err(Errno::INVAL) }
+    }
+}
+
+pub fn default_qkey(space: PortSpace) -> u32 {
+    match space {
+        PortSpace::Udp | PortSpace::Ib => UDP_QKEY,
+        PortSpace::Ipoib => BROADCAST_QKEY,
+        PortSpace::Tcp => 0,
+    }
+}
+
+/// Private data for a field of `N` bytes.
+fn fit<const N: usize>(data: &[u8]) -> Result<[u8; N]> {
+    padded(data).ok_or(Errno::INVAL)
+}
+
+impl Manager {
+    pub(super) fn ib_reject(
+        &mut self,
+        cx: &mut Context,
+        key: IdKey,
+        data: &[u8],
+        reason: u16,
+    ) -> Result<()> {
+        let id = &mut self.ids[key];
+        let exchange = id.connection()?.exchange;
+        if id.is_datagram() {
+            let reply = LookupReply {
+                status: lookup_status::REJECTED,
+                service_id: id.connection()?.terms.service_id,
+                private_data: fit(data)?,
+                ..LookupReply::default()
+            };
+            self.ib.answer_lookup(exchange, reply, 0)?;
+        } else {
+            self.ib.reject(exchange, reason, data)?;
+        }
+        self.ib_flush(cx);
+        Ok(())
+    }
+
+    pub(super) fn ib_disconnect(&mut self, cx: &mut Context, key: IdKey) -> Result<()> {
+        self.ib.disconnect(Instant::now(), self.ids[key].connection()?.exchange);
+        self.ib_flush(cx);
+        Ok(())
+    }
+
+    pub(super) fn ib_release(&mut self, cx: &mut Context, connection: &Connection) {
+        self.ib.release(Instant::now(), connection.exchange);
+        self.ib_flush(cx);
+    }
+
+    pub(super) fn ib_timeout(&mut self, cx: &mut Context, now: Instant) {
+        self.ib.handle_timeout(now);
+        self.ib_flush(cx);
+    }
+
+    pub(super) fn ib_peer_lost(&mut self, cx: &mut Context, node: Node) {
+        self.ib.handle_death(Instant::now(), node.number() as u16);
+        self.ib_flush(cx);
+    }
+
+    /// A MAD has come. `path` is the way back.
+    pub(super) fn ib_receive(&mut self, cx: &mut Context, path: Path, bytes: &[u8]) {
+        let mad = match Mad::parse(bytes) {
+            Ok(mad) => mad,
+            Err(error) => {
+                return log::debug!("a MAD from {} is dropped: {error:?}", path.destination);
+            }
+        };
+        if !cx.base.ports[path.port].caps.contains(PortCaps::IB_CM) {
+            return;
+        }
+        let node =
+            cx.links.shares_memory(cx.base, &path).then(|| owner::node_of(mad.message.sender_id()));
+        self.ib_handle(cx, Peer { path, node }, &mad);
+        self.ib_flush(cx);
+    }
+
+    /// One of our MADs found no process to take it. `path` is the way that it went.
+    pub(super) fn ib_undeliverable(&mut self, cx: &mut Context, path: Path, bytes: &[u8]) {
+        if let Some(answer) = Mad::parse(bytes).ok().as_ref().and_then(ib_cm::default_answer) {
+            self.ib_handle(cx, Peer { path, node: None }, &answer);
+            self.ib_flush(cx);
+        }
+    }
+
+    fn ib_handle(&mut self, cx: &mut Context, peer: Peer, mad: &Mad) {
+        match mad.message.receiver_id().and_then(|exchange| self.ib.owner(exchange)) {
+            Some(key) => log::debug!("{key}: received {}", mad.message),
+            None => log::debug!("received {} from {}", mad.message, peer.path.destination),
+        }
+        if self.ib.handle_mad(Instant::now(), peer, mad) == Arrival::NewRequest
+            && let Err(reason) = self.ib_request(cx, peer, mad)
+        {
+            self.ib.refuse(peer, mad, reason);
+        }
+    }
+
+    /// Acts on everything that the agent has produced.
+    fn ib_flush(&mut self, cx: &mut Context) {
+        loop {
+            if let Some((key, peer, mad)) = self.ib.poll_transmit() {
+                match key {
+                    Some(key) => log::debug!("{key}: sent {}", mad.message),
+                    None => log::debug!("sent {} to {}", mad.message, peer.path.destination),
+                }
+                cx.links.send_mad(cx.base, &peer.path, &mad.emit());
+            } else if let Some((key, event)) = self.ib.poll_event() {
+                self.ib_event(cx, key, event);
+            } else {
+                break;
+            }
+        }
+        if let Some(deadline) = self.ib.poll_timeout() {
+            cx.base.reactor.wake_by(deadline);
+        }
+    }
+
+    fn ib_event(&mut self, cx: &Context, key: IdKey, event: ib_cm::Event) {
+        use ib_cm::Event::*;
+        let Some(id) = self.ids.get_mut(key) else { return };
+        let event = match (id.state(), event) {
+            (State::Disconnected, TimeWaitOver) => plain(event::TIMEWAIT_EXIT),
+            (State::Connection, Replied { reply, ece_options }) => id.on_reply(&reply, ece_options),
+            (State::Connection, LookedUp { reply, ece_options }) => {
+                id.on_lookup_reply(&cx.base.ports, &reply, ece_options)
+            }
+            (State::Connection, Established) => plain(event::ESTABLISHED),
+            (State::Connection, TimedOut) => failure(event::UNREACHABLE, Errno::TIMEDOUT),
+            (State::Connection, Rejected(reject)) => {
+                let private_data = reject.private_data.to_vec();
+                let param = Param::Conn(ConnParam { private_data, ..ConnParam::default() });
+                Event { status: reject.reason.into(), param, ..plain(event::REJECTED) }
+            }
+            (State::Connection, Disconnected { answered }) => {
+                id.enter(State::Disconnected);
+                if answered {
+                    plain(event::DISCONNECTED)
+                } else {
+                    failure(event::DISCONNECTED, Errno::TIMEDOUT)
+                }
+            }
+            _ => return,
+        };
+        self.report(key, event);
+    }
+
+    fn draw_exchange(&self, base: &mut Base) -> u32 {
+        let node = base.directory.node();
+        let mut ids = std::iter::repeat_with(|| owner::draw_id(node, &mut base.random));
+        ids.find(|&id| !self.ib.contains(id)).expect("an endless supply")
+    }
+}

@@ -1,0 +1,90 @@
+//! Joining and leaving multicast groups. The program's side attaches the QP.
+
+use slotmap::Key as _;
+
+use super::events::{Queued, failure};
+use super::id::{IdKey, State};
+use super::{Context, Manager, ib};
+use crate::backend::{self, Address, Event, Param, PortCaps, UdParam, event};
+use crate::soft::port::Path;
+use crate::soft::route::{administrator, roce};
+use crate::sys::{Errno, Result};
+use crate::wire::mad::MemberRecord;
+
+const MULTICAST_QPN: u32 = 0xff_ffff;
+
+slotmap::new_key_type! { pub struct MembershipKey; }
+
+pub struct Membership {
+    pub handed_out: u32,
+}
+
+impl Manager {
+    pub fn join(
+        &mut self,
+        cx: &mut Context,
+        (key, uid): (IdKey, u64),
+        group: &Address,
+        send_only: bool,
+    ) -> Result<backend::Membership> {
+        let (id, base) = (&mut self.ids[key], &mut *cx.base);
+        let home = id.home()?;
+        id.expect(State::Bound).or(id.expect(State::AddressResolved))?;
+        if !id.is_datagram() {
+            return Err(Errno::INVAL);
+        }
+        let port = &base.ports[home.port];
+        let wanted = |mgid| MemberRecord {
+            mgid,
+            port_gid: home.gid,
+            qkey: ib::default_qkey(id.space),
+            pkey: home.pkey,
+            join_state: match send_only {
+                true => MemberRecord::SEND_ONLY_FULL_MEMBER,
+                false => MemberRecord::FULL_MEMBER,
+            },
+            ..MemberRecord::default()
+        };
+        let joined = if port.caps.contains(PortCaps::IB_SA) {
+            let mgid = administrator::mgid(group, id.space, home.pkey);
+            administrator::join(&base.ports, &mut base.random, wanted(mgid))
+        } else if port.caps.contains(PortCaps::ETH_AH) {
+            roce::join(wanted(roce::mgid(group)?))
+        } else {
+            return Err(Errno::NOSYS);
+        };
+
+        let event = joined.map_or_else(
+            |errno| failure(event::MULTICAST_ERROR, errno),
+            |record| {
+                let path = Path {
+                    port: home.port,
+                    source: record.port_gid,
+                    destination: record.mgid,
+                    lid: record.mlid,
+                    global: true,
+                    interface: home.interface,
+                    hop_limit: record.hop_limit,
+                    ..Path::default()
+                };
+                let (ah_attr, qp_num, qkey) = (path.ah_attr(port), MULTICAST_QPN, record.qkey);
+                let param = Param::Ud(UdParam { ah_attr, qp_num, qkey, ..UdParam::default() });
+                Event { kind: event::MULTICAST_JOIN, param, ..Event::default() }
+            },
+        );
+        let membership = self.memberships.insert(Membership { handed_out: 0 });
+        id.memberships.push(membership);
+        let event = Event { uid, handle: key.handle(), ..event };
+        self.enqueue(Queued { id: key, membership: Some(membership), event });
+        Ok(backend::Membership(membership.data().as_ffi()))
+    }
+
+    /// Returns how many of the membership's events had been handed out.
+    pub fn leave(&mut self, key: IdKey, membership: backend::Membership) -> Result<u32> {
+        let membership = MembershipKey::from(slotmap::KeyData::from_ffi(membership.0));
+        let own = &mut self.ids[key].memberships;
+        own.swap_remove(own.iter().position(|&own| own == membership).ok_or(Errno::NOENT)?);
+        self.withdraw(key, |queued| queued.membership == Some(membership));
+        Ok(self.memberships.remove(membership).map_or(0, |left| left.handed_out))
+    }
+}

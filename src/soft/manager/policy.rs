@@ -1,0 +1,59 @@
+//! The host's settings and privileges that govern binding.
+
+use std::ffi::CStr;
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::sys::Fd;
+
+/// The kernel's connection manager ignores `ip_unprivileged_port_start`.
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+const FRESH_FOR: Duration = Duration::from_millis(100);
+
+/// Two sysctls, read again when they are needed and have grown old.
+pub struct Policy {
+    read_at: Option<Instant>,
+    pub local_ports: RangeInclusive<u16>,
+    pub ipv6_only: bool,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self { read_at: None, local_ports: 32768..=60999, ipv6_only: false }
+    }
+}
+
+impl Policy {
+    pub fn current(&mut self) -> &Self {
+        let now = Instant::now();
+        if self.read_at.is_none_or(|then| now > then + FRESH_FOR) {
+            self.read_at = Some(now);
+            if let Some(&[low @ 1..=u16::MAX, high]) =
+                read(c"/proc/sys/net/ipv4/ip_local_port_range").as_deref()
+            {
+                self.local_ports = low..=high.max(low);
+            }
+            if let Some(&[only]) = read(c"/proc/sys/net/ipv6/bindv6only").as_deref() {
+                self.ipv6_only = only != 0;
+            }
+        }
+        self
+    }
+}
+
+/// Whether the calling thread may bind a port that it names.
+pub fn may_bind(port: u16) -> bool {
+    port >= FIRST_UNPRIVILEGED_PORT
+        || capabilities(None)
+            .is_ok_and(|sets| sets.effective.contains(CapabilitySet::NET_BIND_SERVICE))
+}
+
+fn read(path: &CStr) -> Option<Vec<u16>> {
+    let open = || rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    let mut text = [0; 32];
+    let len = rustix::io::read(Fd::open(open).ok()?, &mut text).ok()?;
+    str::from_utf8(&text[..len]).ok()?.split_whitespace().map(|word| word.parse().ok()).collect()
+}

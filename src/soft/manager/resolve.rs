@@ -1,0 +1,222 @@
+//! Resolving an id's destination and route, and telling the program what was found.
+//!
+//! Nearly always the answer is at hand, and its event is queued before the call returns.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use super::bind::wildcard;
+use super::events::{failure, plain};
+use super::id::{IdKey, State};
+use super::{Context, Manager};
+use crate::backend::verbs::ibv_sa_path_rec;
+use crate::backend::{Address, Attachment, PortCaps, Route, event};
+use crate::soft::port::Ports;
+use crate::soft::route::{self, Far, Home, IpRoute, administrator, roce};
+use crate::sys::{Errno, Result};
+use crate::wire::Gid;
+use crate::wire::mad::PathRecord;
+
+/// The next hop is looked at again after this long, and then after as long as it has taken so far.
+const FIRST_LOOK: Duration = Duration::from_micros(200);
+const MAX_LOOK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// A resolution that waits for its next hop.
+pub struct Pending {
+    route: IpRoute,
+    started: Instant,
+    timeout: Duration,
+}
+
+impl Manager {
+    pub fn resolve_addr(
+        &mut self,
+        cx: &mut Context,
+        key: IdKey,
+        (from, to): (Option<&Address>, &Address),
+        timeout_ms: i32,
+    ) -> Result<()> {
+        if let Address::Ip(to) = to {
+            route::scope(to)?;
+        }
+        if self.ids[key].state() != State::Bound {
+            self.bind(cx, key, &from.copied().unwrap_or_else(|| wildcard(to)))?;
+        }
+        let (id, ports) = (&mut self.ids[key], &mut cx.base.ports);
+        match (&mut id.source, to) {
+            (Some(Address::Ip(from)), Address::Ip(ip)) if from.is_ipv4() == ip.is_ipv4() => {
+                ports.refresh();
+                let route = route::resolve_ip(ports, from, id.home, ip)?;
+                id.destination = Some(*to);
+                let (started, timeout) = (Instant::now(), milliseconds(timeout_ms));
+                self.pursue(cx, key, Pending { route, started, timeout }, started);
+            }
+            (Some(Address::Ib(from)), Address::Ib(ib)) => {
+                let (home, far) = route::resolve_gid(ports, id.home, ib)?;
+                from.gid = home.gid;
+                id.destination = Some(*to);
+                self.finish_address(key, Ok((home, far)));
+            }
+            _ => return Err(Errno::INVAL),
+        }
+        Ok(())
+    }
+
+    pub fn resolve_route(&mut self, cx: &mut Context, key: IdKey, timeout_ms: i32) -> Result<()> {
+        let id = &mut self.ids[key];
+        id.expect(State::AddressResolved)?;
+        let (Some(from), Some(to), Some(home), Some(far), true) =
+            (&id.source, &id.destination, &id.home, &id.far, timeout_ms != 0)
+        else {
+            return Err(Errno::INVAL);
+        };
+        let (caps, options) = (cx.base.ports[home.port].caps, id.options);
+        let found = if caps.contains(PortCaps::IB_SA) {
+            let query = PathRecord {
+                service_id: id.service_id(),
+                sgid: home.gid,
+                dgid: far.gid,
+                pkey: home.pkey,
+                ..PathRecord::default()
+            };
+            administrator::path(&cx.base.ports, query).map(Some)
+        } else if caps.contains(PortCaps::ETH_AH) {
+            let tos = options.type_of_service;
+            Ok(Some(roce::path((from, home), (to, far), tos, options.ack_timeout)?))
+        } else if caps.contains(PortCaps::PROT_IWARP) {
+            Ok(None)
+        } else {
+            return Err(Errno::NOSYS);
+        };
+        match found {
+            Ok(path) => {
+                id.path = path;
+                id.enter(State::RouteResolved);
+                self.report(key, plain(event::ROUTE_RESOLVED));
+            }
+            Err(errno) => self.report(key, failure(event::ROUTE_ERROR, errno)),
+        }
+        Ok(())
+    }
+
+    pub fn query(&self, ports: &Ports, key: IdKey) -> Route {
+        let id = &self.ids[key];
+        let attachment = |home: Home| Attachment {
+            guid: home.guid(ports).to_be(),
+            device_index: Some(home.port.device.into()),
+            port_num: home.port.number,
+        };
+        Route {
+            source: id.source,
+            destination: id.destination.or(id.source.as_ref().map(wildcard)),
+            attachment: id.home.map(attachment),
+            sgid: id.home.map_or(Gid::ZERO, |home| home.gid),
+            dgid: id.far.map_or(Gid::ZERO, |far| far.gid),
+            pkey: id.home.map_or(0, |home| home.pkey),
+            paths: id.path.iter().map(path_for_c).collect(),
+        }
+    }
+
+    /// Looks again at the next hops that are due.
+    pub(super) fn resume_resolving(&mut self, cx: &mut Context, now: Instant) {
+        while let Some(key) = self.timers.pop_due(&mut cx.base.reactor, now) {
+            if let Some(pending) = self.resolving.remove(&key) {
+                self.pursue(cx, key, pending, now);
+            }
+        }
+    }
+
+    pub(super) fn stop_resolving(&mut self, key: IdKey) {
+        if self.resolving.remove(&key).is_some() {
+            self.timers.cancel(key);
+        }
+    }
+
+    fn pursue(&mut self, cx: &mut Context, key: IdKey, pending: Pending, now: Instant) {
+        let Pending { route, started, timeout } = pending;
+        let (id, host) = (&mut self.ids[key], &cx.base.ports.host);
+        let hop = route.next_hop.filter(|_| route.ends.is_ok());
+        if hop.is_none_or(|hop| self.neighbours.reach(host, &hop, now)) {
+            if let Ok((home, _)) = route.ends {
+                complete(&mut id.source, route.source, home.interface);
+                complete(&mut id.destination, route.destination, home.interface);
+            }
+            self.finish_address(key, route.ends);
+        } else if now >= started + timeout {
+            self.finish_address(key, Err(Errno::TIMEDOUT));
+        } else {
+            if id.state() != State::ResolvingAddress {
+                id.enter(State::ResolvingAddress);
+            }
+            let next = now + (now - started).clamp(FIRST_LOOK, MAX_LOOK_INTERVAL);
+            self.timers.set(&mut cx.base.reactor, key, next.min(started + timeout));
+            self.resolving.insert(key, pending);
+        }
+    }
+
+    fn finish_address(&mut self, key: IdKey, found: Result<(Home, Far)>) {
+        let id = &mut self.ids[key];
+        match found {
+            Ok((home, far)) => {
+                (id.home, id.far) = (Some(home), Some(far));
+                id.enter(State::AddressResolved);
+                if let (Some(binding), Some(claim)) =
+                    (id.binding, id.claim(id.options.reuse_address))
+                {
+                    id.binding = Some(self.spaces.narrow(binding, claim));
+                }
+                self.report(key, plain(event::ADDR_RESOLVED));
+            }
+            Err(errno) => {
+                id.enter(State::Bound);
+                self.report(key, failure(event::ADDR_ERROR, errno));
+            }
+        }
+    }
+}
+
+/// The kernel takes the time as unsigned.
+fn milliseconds(timeout: i32) -> Duration {
+    Duration::from_millis(timeout.cast_unsigned().into())
+}
+
+fn complete(address: &mut Option<Address>, ip: IpAddr, interface: u32) {
+    if let Some(Address::Ip(address)) = address {
+        address.set_ip(ip);
+        *address = scoped(*address, interface);
+    }
+}
+
+/// The address, with `interface` as its scope if it needs one.
+pub fn scoped(mut address: SocketAddr, interface: u32) -> SocketAddr {
+    if let SocketAddr::V6(v6) = &mut address
+        && v6.ip().is_unicast_link_local()
+    {
+        v6.set_scope_id(interface);
+    }
+    address
+}
+
+fn path_for_c(path: &PathRecord) -> ibv_sa_path_rec {
+    ibv_sa_path_rec {
+        dgid: path.dgid.into(),
+        sgid: path.sgid.into(),
+        dlid: path.dlid.to_be(),
+        slid: path.slid.to_be(),
+        raw_traffic: path.raw_traffic.into(),
+        flow_label: path.flow_label.to_be(),
+        hop_limit: path.hop_limit,
+        traffic_class: path.traffic_class,
+        reversible: path.reversible.into(),
+        numb_path: path.path_count,
+        pkey: path.pkey.to_be(),
+        sl: path.service_level,
+        mtu_selector: path.mtu_selector,
+        mtu: path.mtu,
+        rate_selector: path.rate_selector,
+        rate: path.rate,
+        packet_life_time_selector: path.lifetime_selector,
+        packet_life_time: path.lifetime,
+        preference: path.preference,
+    }
+}
