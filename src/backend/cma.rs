@@ -23,8 +23,6 @@ pub type be16 = u16;
 pub type rdma_source = sockaddr_storage;
 /// In C an anonymous union of `dst_addr`, `dst_sin`, `dst_sin6` and `dst_storage`.
 pub type rdma_destination = sockaddr_storage;
-/// In C a union whose only member is `ibaddr`.
-pub type rdma_link_addr = rdma_ib_addr;
 
 /// The bits of a service id that hold the port space.
 pub const RDMA_IB_IP_PS_MASK: u64 = 0xFFFF_FFFF_FFFF_0000_u64;
@@ -191,6 +189,13 @@ pub struct rdma_ib_addr {
     pub pkey: be16,
 }
 
+/// The addresses of the link, by its kind.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub union rdma_link_addr {
+    pub ibaddr: rdma_ib_addr,
+}
+
 /// The addresses of both ends.
 ///
 /// cbindgen:field-names=[, , addr]
@@ -274,7 +279,7 @@ pub struct rdma_ud_param {
     pub qkey: u32,
 }
 
-/// In C this union has no name.
+/// What came with an event: `ud` on a datagram id, `arg` in the program's own, and else `conn`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub union rdma_event_param {

@@ -60,7 +60,7 @@ impl Locked<'_> {
         let route = self.id.backend.query_parts(self.name()?, parts)?;
         if parts.contains(Parts::GIDS) {
             let link = &mut self.public.route.addr.addr;
-            (link.sgid, link.dgid) = (route.sgid.into(), route.dgid.into());
+            (link.ibaddr.sgid, link.ibaddr.dgid) = (route.sgid.into(), route.dgid.into());
         }
         if parts.contains(Parts::PATHS) && !route.paths.is_empty() {
             self.state.paths = route.paths;
@@ -73,7 +73,7 @@ impl Locked<'_> {
             route.destination.inspect(|address| address.store(&mut addresses.dst_storage));
             if let (Some(attachment), None) = (route.attachment, &self.state.device) {
                 self.attach(attachment)?;
-                self.public.route.addr.addr.pkey = route.pkey.to_be();
+                self.public.route.addr.addr.ibaddr.pkey = route.pkey.to_be();
             }
         }
         Ok(())
