@@ -60,6 +60,7 @@ impl Service {
             Scope::AnyIpv4 => 0,
             Scope::AnyIpv6 => 1,
             Scope::AnyGid => 2,
+            Scope::Unmatched => 3,
             Scope::Ip(ip) => 4 | digest(ip.into()) << 3,
             Scope::Gid(gid) => 5 | digest(gid) << 3,
         };
@@ -75,6 +76,8 @@ pub enum Scope {
     AnyIpv6,
     Gid(Gid),
     AnyGid,
+    /// What no listener on the port takes. Each is published here too, in order to refuse it.
+    Unmatched,
 }
 
 /// 32 bits that stand for an address in the directory, the same in every process and release.
@@ -83,7 +86,7 @@ pub fn digest(address: Gid) -> u64 {
 }
 
 /// The listeners that could take a request that arrived at `gid`, the best match first.
-pub fn candidates(message: &Message, gid: Gid) -> SmallVec<[(Service, Scope); 4]> {
+pub fn candidates(message: &Message, gid: Gid) -> SmallVec<[(Service, Scope); 5]> {
     let Some((id, private_data)) = message.service() else { return SmallVec::new() };
     let Some(service) = Service::from_id(id) else { return SmallVec::new() };
     let by_ip = IpHeader::parse(private_data).map(|IpHeader { destination, .. }| {
@@ -92,7 +95,7 @@ pub fn candidates(message: &Message, gid: Gid) -> SmallVec<[(Service, Scope); 4]
             if destination.is_ipv4() { Scope::AnyIpv4 } else { Scope::AnyIpv6 },
         ]
     });
-    let scopes = by_ip.into_iter().flatten().chain([Scope::Gid(gid), Scope::AnyGid]);
+    let scopes = by_ip.into_iter().flatten().chain([Scope::Gid(gid), Scope::AnyGid, Scope::Unmatched]);
     scopes.map(|scope| (service, scope)).collect()
 }
 

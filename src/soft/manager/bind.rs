@@ -64,7 +64,7 @@ impl Manager {
             _ if is_any(address) => None,
             Address::Ip(ip) => {
                 base.ports.refresh();
-                Some(route::home_of_ip(&base.ports, ip)?)
+                Some(route::home_of_ip(&base.ports, ip)?.serving(&base.ports, id.space)?)
             }
             Address::Ib(ib) => Some(route::home_of_gid(&base.ports, ib.gid, ib.pkey)?),
         };

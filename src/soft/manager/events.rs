@@ -50,7 +50,7 @@ impl Manager {
     }
 
     /// Takes the next event. With `has_token` the caller has read the channel's descriptor.
-    pub fn take_event(&mut self, fd: RawFd, has_token: bool) -> Result<Option<Event>> {
+    pub fn take_event(&mut self, cx: &mut Context, fd: RawFd, has_token: bool) -> Result<Option<Event>> {
         let channel = self.channel(fd)?;
         let queued = if has_token { channel.redeem() } else { channel.pop() };
         let Some(Queued { id: key, membership, event }) = queued else { return Ok(None) };
@@ -62,7 +62,7 @@ impl Manager {
         }
         if event.kind == event::CONNECT_REQUEST {
             self.place_on(IdKey::from_handle(event.handle), Some(fd));
-            self.request_taken(key);
+            self.request_taken(&mut cx.base.reactor, key);
         }
         Ok(Some(event))
     }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
 
 use smallvec::{SmallVec, smallvec};
 
@@ -14,21 +15,25 @@ use crate::backend::verbs::ibv_qp_type;
 use crate::backend::{Address, Event, event};
 use crate::soft::link::owner::{Scope, Service};
 use crate::soft::port::PortId;
+use crate::soft::reactor::Reactor;
 use crate::sys::{Errno, Result};
 
 /// The largest backlog, which is also what zero means.
 pub const MAX_BACKLOG: usize = 1024;
 /// How many requests a process holds beyond its listeners' backlogs. It ignores further ones.
 pub const MAX_OVERFLOW: usize = 32_768;
+/// How long a request stays out of a backlog that the program chose, once it has found it full.
+const OVERFLOW_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Listener {
     /// How many more connect requests the channel may show.
     room: usize,
-    /// Requests that came while there was no room. Linux drops these, and each costs its client a
-    /// retry six seconds later.
-    overflow: VecDeque<Event>,
+    /// Requests that came while there was no room, each with the time from which it may enter.
+    /// Linux drops them and sees them again when they are retried, six seconds later.
+    overflow: VecDeque<(Instant, Event)>,
+    delay: Duration,
     /// What it has published in the directory.
-    published: SmallVec<[(Service, Scope); 2]>,
+    published: SmallVec<[(Service, Scope); 3]>,
 }
 
 impl Id {
@@ -66,10 +71,11 @@ impl Manager {
         // A listener shares its port with nobody.
         self.rebind(cx, key, false)?;
         let id = &mut self.ids[key];
-        let room = usize::try_from(backlog).ok().filter(|room| (1..=MAX_BACKLOG).contains(room));
+        let room = usize::try_from(backlog).ok().filter(|room| (1..MAX_BACKLOG).contains(room));
         id.options.reuse_address = false;
         id.role = Role::Listener(Box::new(Listener {
             room: room.unwrap_or(MAX_BACKLOG),
+            delay: if room.is_some() { OVERFLOW_DELAY } else { Duration::ZERO },
             overflow: VecDeque::new(),
             published: SmallVec::new(),
         }));
@@ -110,10 +116,12 @@ impl Manager {
         let Some(listener) = id.listener().filter(|listener| listener.published.is_empty()) else {
             return Ok(());
         };
-        for scope in scopes {
+        for scope in scopes.into_iter().chain([Scope::Unmatched]) {
             cx.base.directory.publish(service.listener_key(scope))?;
             listener.published.push((service, scope));
-            self.listeners.insert((service, scope), key);
+            if scope != Scope::Unmatched {
+                self.listeners.insert((service, scope), key);
+            }
         }
         Ok(())
     }
@@ -143,20 +151,31 @@ impl Manager {
             listener.room -= 1;
             self.enqueue(Queued { id: key, membership: None, event });
         } else {
-            listener.overflow.push_back(event);
+            let due = Instant::now() + listener.delay;
+            listener.overflow.push_back((due, event));
             self.overflow += 1;
         }
     }
 
     /// The program has fetched one of the listener's requests, which makes room for the next.
-    pub(super) fn request_taken(&mut self, key: IdKey) {
-        let Some(listener) = self.ids[key].listener() else { return };
-        match listener.overflow.pop_front() {
-            Some(event) => {
-                self.overflow -= 1;
-                self.enqueue(Queued { id: key, membership: None, event });
-            }
-            None => listener.room += 1,
+    pub(super) fn request_taken(&mut self, reactor: &mut Reactor, key: IdKey) {
+        if let Some(listener) = self.ids[key].listener() {
+            listener.room += 1;
+            self.refill(reactor, key);
+        }
+    }
+
+    /// Moves the requests that are due into the room that there is.
+    pub(super) fn refill(&mut self, reactor: &mut Reactor, key: IdKey) {
+        while let Some(listener) = self.ids.get_mut(key).and_then(Id::listener)
+            && let Some(&(due, _)) = listener.overflow.front().filter(|_| listener.room > 0)
+        {
+            let Some((_, event)) = listener.overflow.pop_front_if(|_| due <= Instant::now()) else {
+                return self.timers.set(reactor, key, due);
+            };
+            listener.room -= 1;
+            self.overflow -= 1;
+            self.enqueue(Queued { id: key, membership: None, event });
         }
     }
 
@@ -166,9 +185,10 @@ impl Manager {
             cx.base.directory.withdraw(service.listener_key(scope));
             self.listeners.remove(&(service, scope));
         }
+        self.timers.cancel(key);
         self.overflow -= listener.overflow.len();
         let queued = self.withdraw(key, |queued| queued.event.kind == event::CONNECT_REQUEST);
-        for event in queued.into_iter().map(|queued| queued.event).chain(listener.overflow) {
+        for event in queued.into_iter().map(|queued| queued.event).chain(listener.overflow.into_iter().map(|(_, event)| event)) {
             self.destroy(cx, IdKey::from_handle(event.handle));
         }
     }

@@ -62,6 +62,7 @@ pub struct Manager {
 
     neighbours: Neighbours,
     resolving: FxHashMap<IdKey, resolve::Pending>,
+    /// For ids that are resolving, and listeners whose overflow is not yet due.
     timers: Timers<IdKey>,
 
     ib: ib::Agent,
@@ -137,7 +138,10 @@ impl Manager {
     }
 
     pub fn handle_timeout(&mut self, cx: &mut Context, now: Instant) {
-        self.resume_resolving(cx, now);
+        while let Some(key) = self.timers.pop_due(&mut cx.base.reactor, now) {
+            self.resume_resolving(cx, key, now);
+            self.refill(&mut cx.base.reactor, key);
+        }
         self.ib_timeout(cx, now);
     }
 

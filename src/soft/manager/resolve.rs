@@ -46,7 +46,8 @@ impl Manager {
         match (&mut id.source, to) {
             (Some(Address::Ip(from)), Address::Ip(ip)) if from.is_ipv4() == ip.is_ipv4() => {
                 ports.refresh();
-                let route = route::resolve_ip(ports, from, id.home, ip)?;
+                let mut route = route::resolve_ip(ports, from, id.home, ip)?;
+                route.ends = route.ends.and_then(|(home, far)| Ok((home.serving(ports, id.space)?, far)));
                 id.destination = Some(*to);
                 let (started, timeout) = (Instant::now(), milliseconds(timeout_ms));
                 self.pursue(cx, key, Pending { route, started, timeout }, started);
@@ -117,12 +118,10 @@ impl Manager {
         }
     }
 
-    /// Looks again at the next hops that are due.
-    pub(super) fn resume_resolving(&mut self, cx: &mut Context, now: Instant) {
-        while let Some(key) = self.timers.pop_due(&mut cx.base.reactor, now) {
-            if let Some(pending) = self.resolving.remove(&key) {
-                self.pursue(cx, key, pending, now);
-            }
+    /// Looks again at the id's next hop, if it waits for one.
+    pub(super) fn resume_resolving(&mut self, cx: &mut Context, key: IdKey, now: Instant) {
+        if let Some(pending) = self.resolving.remove(&key) {
+            self.pursue(cx, key, pending, now);
         }
     }
 

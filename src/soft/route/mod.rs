@@ -11,7 +11,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 pub use neighbours::{Neighbours, NextHop};
 
 use super::port::{DEFAULT_PKEY, Path, Port, PortId, Ports, roce_mtu};
-use crate::backend::{IbAddress, PortCaps};
+use crate::backend::{IbAddress, PortCaps, PortSpace};
 use crate::sys::{Errno, Result};
 use crate::wire::Gid;
 use crate::wire::mad::PathRecord;
@@ -30,6 +30,12 @@ pub struct Home {
 }
 
 impl Home {
+    /// Checks that the port has the port space: `RDMA_PS_IPOIB` needs InfiniBand.
+    pub fn serving(self, ports: &Ports, space: PortSpace) -> Result<Self> {
+        let fits = space != PortSpace::Ipoib || ports[self.port].caps.contains(PortCaps::PROT_IB);
+        if fits { Ok(self) } else { Err(Errno::INVAL) }
+    }
+
     /// Its device's GUID.
     pub fn guid(&self, ports: &Ports) -> u64 {
         ports.devices()[usize::from(self.port.device)].guid

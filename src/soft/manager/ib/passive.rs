@@ -42,10 +42,17 @@ impl Manager {
         mad: &Mad,
     ) -> Verdict<()> {
         let ports = &cx.base.ports;
-        let (service, listener) = (owner::candidates(&mad.message, peer.path.source).into_iter())
-            .find_map(|found| Some((found.0, &self.ids[*self.listeners.get(&found)?])))
-            .filter(|(_, listener)| listener.hears(ports, &peer.path))
-            .ok_or(reason::NO_LISTENER)?;
+        let candidates = owner::candidates(&mad.message, peer.path.source);
+        let found = (candidates.iter())
+            .find_map(|found| Some((found.0, &self.ids[*self.listeners.get(found)?])))
+            .filter(|(_, listener)| listener.hears(ports, &peer.path));
+        let Some((service, listener)) = found else {
+            // Linux gives a port that is listened on, but at another address, the consumer's reason.
+            let listened = candidates.last().is_some_and(|&(service, unmatched)| {
+                cx.base.directory.find(service.listener_key(unmatched)).is_some()
+            });
+            return Err(if listened { reason::CONSUMER } else { reason::NO_LISTENER });
+        };
         let (qp_type, pkey) = inspect(&mad.message)?;
         if qp_type != listener.qp_type {
             return Err(reason::CONSUMER);
