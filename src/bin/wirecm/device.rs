@@ -8,7 +8,7 @@ use wirecm::backend::verbs::*;
 use wirecm::ibv;
 use wirecm::sys::Result;
 
-/// A context that stays open until the command ends.
+/// An open context.
 #[derive(Clone, Copy)]
 pub struct Device(*mut ibv_context);
 
@@ -27,6 +27,17 @@ impl Device {
             ibv::free_device_list(list);
             Ok(all)
         }
+    }
+
+    /// # Safety
+    /// The context is NULL, or stays open while the result is used.
+    pub unsafe fn of(context: *mut ibv_context) -> Option<Self> {
+        (!context.is_null()).then_some(Self(context))
+    }
+
+    pub fn name(self) -> String {
+        // SAFETY: an open context keeps its device.
+        text(unsafe { ibv::device_name((*self.0).device) })
     }
 
     pub fn attributes(self) -> Result<ibv_device_attr> {

@@ -1,11 +1,15 @@
 //! The `wirecm` command.
 
+mod cm;
 mod device;
 mod devices;
+mod doctor;
 mod installation;
 mod launch;
 mod options;
 mod output;
+mod route;
+mod self_test;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -61,6 +65,27 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Show how a connection to an address would go: port, CM, path record and entropy
+    Route {
+        /// An IP address or a name, with an optional port (7471), on which the flow label depends
+        address: String,
+        /// The source address, with an optional port
+        #[arg(long, value_name = "ADDRESS")]
+        from: Option<String>,
+        #[command(flatten)]
+        options: Options,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Say which back end would be chosen and what is in the way, and make a real connection
+    ///
+    /// The exit status is 1 if there is a problem.
+    Doctor {
+        #[command(flatten)]
+        options: Options,
+        #[command(flatten)]
+        format: Format,
+    },
 }
 
 fn main() -> ExitCode {
@@ -77,6 +102,15 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Devices { options, format } => {
             options.apply()?;
             format.print(&devices::list()?)
+        }
+        Command::Route { address, from, options, format } => {
+            options.apply()?;
+            format.print(&route::resolve(&address, from.as_deref())?)
+        }
+        Command::Doctor { options, format } => {
+            let report = doctor::examine(&options);
+            format.print(&report)?;
+            Ok(if report.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
         }
     }
 }
