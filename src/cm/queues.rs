@@ -19,16 +19,23 @@ impl CmId {
     /// # Safety
     /// The pointers in `attr`, and `pd`, are NULL or valid.
     pub unsafe fn create_qp(&self, pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<()> {
-        let mut extended =
-            ibv_qp_init_attr_ex { comp_mask: IBV_QP_INIT_ATTR_PD, pd, ..Default::default() };
-        let extended = &raw mut extended;
-        // SAFETY: the extended struct begins as the plain one does; the rest is the caller's promise.
-        unsafe {
-            extended.cast::<ibv_qp_init_attr>().write(*attr);
-            let result = self.create_qp_ex(&mut *extended);
-            *attr = extended.cast::<ibv_qp_init_attr>().read();
-            result
-        }
+        let mut extended = ibv_qp_init_attr_ex {
+            qp_context: attr.qp_context,
+            send_cq: attr.send_cq,
+            recv_cq: attr.recv_cq,
+            srq: attr.srq,
+            cap: attr.cap,
+            qp_type: attr.qp_type,
+            sq_sig_all: attr.sq_sig_all,
+            comp_mask: IBV_QP_INIT_ATTR_PD,
+            pd,
+            ..Default::default()
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.create_qp_ex(&mut extended) }?;
+        (attr.send_cq, attr.recv_cq) = (extended.send_cq, extended.recv_cq);
+        (attr.srq, attr.cap) = (extended.srq, extended.cap);
+        Ok(())
     }
 
     /// # Safety
