@@ -1,0 +1,127 @@
+/* A second process or thread. */
+#include "process.h"
+
+#include <grp.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#define NOBODY 65534
+
+static int turns = -1;
+
+pid_t spawn(void (*body)(void))
+{
+	int ends[2];
+	MUST(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+	pid_t child = fork();
+	MUST(child >= 0);
+	turns = ends[child == 0];
+	close(ends[child != 0]);
+	if (child)
+		return child;
+	MUST(!prctl(PR_SET_PDEATHSIG, SIGKILL));
+	body();
+	exit(0);
+}
+
+void tell(int value)
+{
+	MUST(write(turns, &value, sizeof value) == sizeof value);
+}
+
+int hear(void)
+{
+	int value;
+	MUST(read(turns, &value, sizeof value) == sizeof value);
+	return value;
+}
+
+static bool exits_cleanly(pid_t child)
+{
+	int status;
+	MUST(waitpid(child, &status, 0) == child);
+	return status == 0;
+}
+
+void await_exit(pid_t child)
+{
+	MUST(exits_cleanly(child));
+}
+
+void kill_child(pid_t child)
+{
+	MUST(!kill(child, SIGKILL));
+	MUST(!exits_cleanly(child));
+}
+
+static bool change_user(void)
+{
+	return !setgroups(0, NULL) && !setgid(NOBODY) && !setuid(NOBODY);
+}
+
+static void try_changing_user(void)
+{
+	_exit(!change_user());
+}
+
+void need_second_user(void)
+{
+	if (!exits_cleanly(spawn(try_changing_user)))
+		skip("only root can become a second user");
+}
+
+void become_second_user(void)
+{
+	MUST(change_user());
+	MUST(!prctl(PR_SET_PDEATHSIG, SIGKILL)); /* a change of user clears it */
+}
+
+static void *make_call(void *argument)
+{
+	struct background *b = argument;
+	__atomic_store_n(&b->tid, gettid(), __ATOMIC_RELEASE);
+	b->result = b->call();
+	b->error = errno;
+	return NULL;
+}
+
+static bool is_busy(pid_t tid)
+{
+	char path[64], state = 'S';
+	snprintf(path, sizeof path, "/proc/self/task/%d/stat", tid);
+	FILE *stat = fopen(path, "r");
+	if (!stat)
+		return false;
+	bool busy = fscanf(stat, "%*d (%*[^)]) %c", &state) == 1 && state == 'R';
+	fclose(stat);
+	return busy;
+}
+
+void start_call(struct background *b, int (*call)(void))
+{
+	*b = (struct background){.call = call};
+	MUST(!pthread_create(&b->thread, NULL, make_call, b));
+	for (int calm_looks = 0; calm_looks < 5; usleep(5000)) {
+		pid_t tid = __atomic_load_n(&b->tid, __ATOMIC_ACQUIRE);
+		calm_looks = tid && !is_busy(tid) ? calm_looks + 1 : 0;
+	}
+}
+
+bool ended_within(struct background *b, int ms)
+{
+	for (long end = now_ms() + ms; pthread_tryjoin_np(b->thread, NULL); usleep(1000))
+		if (now_ms() > end)
+			return false;
+	errno = b->error;
+	return true;
+}
+
+void show_call(const char *label, struct background *b, int ms)
+{
+	if (ended_within(b, ms))
+		show_result(label, b->result);
+	else
+		printf("%s: blocked\n", label);
+}
