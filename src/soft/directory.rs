@@ -10,12 +10,12 @@ use std::fmt;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{self, SocketAddrUnix};
 use smallvec::SmallVec;
 
 use crate::sys::random::Random;
 use crate::sys::range_lock::RangeLocks;
-use crate::sys::{Errno, Fd, Result};
+use crate::sys::{Errno, Fd, Result, unix};
 
 /// A process, among those of its namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -104,9 +104,7 @@ impl Directory {
         let locks = RangeLocks::open(c"/proc/thread-self/ns/net").inspect_err(|errno| {
             log::error!("built-in devices need to open /proc/thread-self/ns/net: {errno}");
         })?;
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket =
-            Fd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None))?;
+        let socket = unix::socket()?;
         for number in starting_anywhere(1..1 << Node::BITS, random) {
             let node = Node::new(number);
             match net::bind(&socket, &node.address()) {

@@ -10,8 +10,11 @@ pub mod fork;
 pub mod netlink;
 pub mod random;
 pub mod range_lock;
+pub mod shared_memory;
 pub mod stderr;
+pub mod thread;
 pub mod udp;
+pub mod unix;
 pub mod wait;
 
 pub use counter::Counter;

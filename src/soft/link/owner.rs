@@ -95,7 +95,8 @@ pub fn candidates(message: &Message, gid: Gid) -> SmallVec<[(Service, Scope); 5]
             if destination.is_ipv4() { Scope::AnyIpv4 } else { Scope::AnyIpv6 },
         ]
     });
-    let scopes = by_ip.into_iter().flatten().chain([Scope::Gid(gid), Scope::AnyGid, Scope::Unmatched]);
+    let scopes =
+        by_ip.into_iter().flatten().chain([Scope::Gid(gid), Scope::AnyGid, Scope::Unmatched]);
     scopes.map(|scope| (service, scope)).collect()
 }
 

@@ -1,0 +1,103 @@
+//! Finding the processes that a datagram or a CM message is for, and the link to each.
+
+#![forbid(unsafe_code)]
+
+use super::owner::{self, Owner};
+use super::{Base, LinkEvent, Links};
+use crate::proto::work::{Ending, Queues};
+use crate::soft::directory::{Key, Node, Table};
+use crate::soft::port::Path;
+use crate::soft::verbs::{Datagram, MULTICAST_QPN, QpKey};
+use crate::sys::Errno;
+use crate::wire::Gid;
+use crate::wire::mad::{self, Mad};
+
+const MAX_MTU: usize = 4096;
+
+/// Where the processes with a QP in a group list themselves. Two groups may share a row.
+fn group_key(group: Gid) -> Key {
+    Key(Table::Multicast, owner::digest(group))
+}
+
+impl Links {
+    pub(super) fn transmit_datagrams(&mut self, base: &mut Base, key: QpKey) {
+        let mut buffer = [0; MAX_MTU];
+        while let Some((datagram, len)) = base.verbs.next_datagram(key, &base.ports) {
+            let nodes = self.local_receivers(base, &datagram);
+            if nodes.iter().any(|&node| self.shm.hold(base, node, key)) {
+                return;
+            }
+            let (payload, Some(mut qp)) = (&mut buffer[..len], base.verbs.queues(key)) else {
+                return;
+            };
+            if qp.gather(0, 0, payload).is_err() {
+                return;
+            }
+            qp.complete();
+            for node in nodes {
+                // A datagram to a process that has gone is simply lost.
+                let _ = self.shm.send_datagram(base, node, &datagram, payload);
+            }
+        }
+    }
+
+    /// The processes that get a datagram through shared memory.
+    fn local_receivers(
+        &mut self,
+        base: &Base,
+        datagram: &Datagram,
+    ) -> smallvec::SmallVec<[Node; 8]> {
+        let path = &datagram.path;
+        let multicast = path.is_multicast() && datagram.destination_qpn == MULTICAST_QPN;
+        match () {
+            () if !base.ports[path.port].active => Default::default(),
+            () if multicast && (base.settings.shm || path.lid != 0) => {
+                base.directory.find_all(group_key(path.destination))
+            }
+            () if self.shares_memory(base, path) => {
+                self.shm.owner_of(&base.directory, datagram.destination_qpn).into_iter().collect()
+            }
+            () => Default::default(),
+        }
+    }
+
+    /// Sends a CM message to the process that it is for, here or across the network.
+    pub fn send_mad(&mut self, base: &mut Base, path: &Path, bytes: &[u8; mad::SIZE]) {
+        let datagram = Datagram {
+            path: *path,
+            source_qpn: mad::QPN,
+            destination_qpn: mad::QPN,
+            qkey: mad::QKEY,
+            ending: Ending::default(),
+        };
+        if base.ports[path.port].active && self.shares_memory(base, path) {
+            self.send_local_mad(base, &datagram, bytes);
+        }
+    }
+
+    fn send_local_mad(&mut self, base: &mut Base, datagram: &Datagram, bytes: &[u8; mad::SIZE]) {
+        let Ok(Mad { message, .. }) = Mad::parse(bytes) else { return };
+        let node = match owner::of(&base.directory, &message, datagram.path.destination) {
+            Owner::Node(node) => node,
+            // Any process can say that nobody listens.
+            Owner::Nobody => base.directory.node(),
+            Owner::Everyone => return self.shm.broadcast(base, datagram, bytes),
+        };
+        // A shortage passes, and the CM tries again.
+        if let Err(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET | Errno::PROTONOSUPPORT) =
+            self.shm.send_datagram(base, node, datagram, bytes)
+        {
+            self.events.push_back(LinkEvent::Unreachable(datagram.path, *bytes));
+        }
+    }
+
+    pub(super) fn join(&mut self, base: &mut Base, group: Gid) {
+        if let Err(errno) = base.directory.publish(group_key(group)) {
+            log::error!("other processes cannot be told that this one has joined {group}: {errno}");
+        }
+    }
+
+    pub(super) fn leave(&mut self, base: &mut Base, group: Gid) {
+        base.directory.withdraw(group_key(group));
+    }
+}

@@ -1,0 +1,110 @@
+//! The links that carry operations, and the choice among them.
+
+mod datagram;
+pub mod owner;
+pub mod shm;
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use self::shm::Shm;
+use super::directory::{Directory, Node};
+use super::port::{Path, Ports};
+use super::reactor::{EventFlags, Owner, Reactor, Token};
+use super::verbs::{Carrier, QpEvent, QpKey, QpKind, Verbs};
+use crate::backend::PortCaps;
+use crate::settings::Settings;
+use crate::sys::random::Random;
+use crate::sys::{Fd, Result};
+use crate::wire::mad;
+
+/// The layers that every link, and the manager, work on.
+pub struct Base {
+    pub settings: &'static Settings,
+    pub reactor: Reactor,
+    pub directory: Directory,
+    pub ports: Ports,
+    pub verbs: Verbs,
+    pub random: Random,
+}
+
+/// What the manager must hear of.
+#[derive(Debug)]
+pub enum LinkEvent {
+    /// A CM message has arrived; the path is the way back.
+    Mad(Path, [u8; mad::SIZE]),
+    /// A CM message that was sent along the path found no process to take it.
+    Unreachable(Path, [u8; mad::SIZE]),
+    /// A local process has ended. All that it sent has been delivered.
+    PeerLost(Node),
+}
+
+pub struct Links {
+    pub shm: Shm,
+    events: VecDeque<LinkEvent>,
+}
+
+impl Links {
+    pub fn new(base: &mut Base, door: Fd) -> Result<Self> {
+        Ok(Self { shm: Shm::new(base, door)?, events: VecDeque::new() })
+    }
+
+    /// Whether packets along a path go through shared memory.
+    pub fn shares_memory(&self, base: &Base, path: &Path) -> bool {
+        let has_network = base.ports[path.port].caps.contains(PortCaps::PROT_ROCE_UDP_ENCAP);
+        !has_network || (base.settings.shm && base.ports.is_local(path))
+    }
+
+    /// Sends what has been posted to a QP.
+    #[inline]
+    pub fn transmit(&mut self, base: &mut Base, key: QpKey) {
+        let Some(qp) = base.verbs.queues(key) else { return };
+        match qp.carrier() {
+            Carrier::Shm => self.shm.transmit(base, key),
+            Carrier::None if qp.attributes().kind == QpKind::Ud => {
+                self.transmit_datagrams(base, key)
+            }
+            Carrier::None | Carrier::Udp | Carrier::Tcp => {}
+        }
+    }
+
+    pub fn handle_qp_event(&mut self, base: &mut Base, event: QpEvent) {
+        match event {
+            QpEvent::Receiving(key) => self.adopt(base, key),
+            QpEvent::Sending(key) => self.transmit(base, key),
+            QpEvent::Stopped(key, Carrier::Shm) => self.shm.on_qp_stopped(key),
+            QpEvent::Stopped(_, Carrier::None | Carrier::Udp | Carrier::Tcp) => {}
+            QpEvent::Attached { group, .. } => self.join(base, group),
+            QpEvent::Detached { group, .. } => self.leave(base, group),
+        }
+    }
+
+    pub fn handle_ready(&mut self, base: &mut Base, token: Token, flags: EventFlags) {
+        if token.owner == Owner::Shm {
+            self.shm.handle_ready(base, token.value, flags);
+        }
+    }
+
+    pub fn handle_timeout(&mut self, base: &mut Base, now: Instant) {
+        self.shm.handle_timeout(base, now);
+    }
+
+    /// Finishes what one link has left for another, and gives the next event for the manager.
+    #[inline]
+    pub fn poll_event(&mut self, base: &mut Base) -> Option<LinkEvent> {
+        while let Some(key) = self.shm.poll_released() {
+            self.transmit_datagrams(base, key);
+        }
+        self.shm.poll_event().or_else(|| self.events.pop_front())
+    }
+
+    /// Chooses the link of a QP that has reached RTR.
+    fn adopt(&mut self, base: &mut Base, key: QpKey) {
+        let Some(attributes) = base.verbs.attributes(key).filter(|qp| qp.is_receiving()) else {
+            return;
+        };
+        if attributes.kind != QpKind::Ud && self.shares_memory(base, &attributes.path) {
+            self.shm.adopt(base, key);
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The way to one process: its ring, and what waits for room in it.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+
+use super::record::Record;
+use super::ring::Writer;
+use crate::soft::verbs::QpKey;
+use crate::sys::{Fd, unix};
+
+/// Datagrams and CM messages beyond this many bytes are dropped, as a congested network would.
+const MAX_BACKLOG: usize = 16 << 20;
+
+pub struct Outlet {
+    pub ring: Writer,
+    /// Carries wake-ups, and closes when the process ends. The ring to this process has none.
+    pub socket: Option<Fd>,
+    backlog: VecDeque<(Record, Vec<u8>)>,
+    backlog_bytes: usize,
+    /// Connected QPs that have more to write, in turn.
+    pub waiting: VecDeque<QpKey>,
+    /// Datagram QPs that wait for the backlog to clear.
+    pub held: Vec<QpKey>,
+    /// How far the reader was when datagrams stopped waiting for it.
+    pub stalled_at: Option<u64>,
+}
+
+impl Outlet {
+    pub fn new(ring: Writer, socket: Option<Fd>) -> Self {
+        let (backlog, waiting) = (VecDeque::new(), VecDeque::new());
+        Self {
+            ring,
+            socket,
+            backlog,
+            backlog_bytes: 0,
+            waiting,
+            held: Vec::new(),
+            stalled_at: None,
+        }
+    }
+
+    /// Whether a record can be written now, without overtaking the backlog.
+    #[inline]
+    pub fn has_room(&mut self, len: usize) -> bool {
+        self.backlog.is_empty() && self.ring.has_room(len)
+    }
+
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        !self.backlog.is_empty() || !self.waiting.is_empty()
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// Writes a record whose payload is `parts`, or keeps it until there is room.
+    #[inline]
+    pub fn send(&mut self, record: Record, parts: &[&[u8]]) {
+        let weight = size_of::<Record>() + record.len as usize;
+        // What has no payload is an answer that some QP waits for with no timer, so it gets more room.
+        let limit = if record.len == 0 { 2 * MAX_BACKLOG } else { MAX_BACKLOG };
+        if self.has_room(record.len as usize) {
+            write(&mut self.ring, record, parts);
+        } else if self.backlog_bytes + weight <= limit {
+            self.backlog_bytes += weight;
+            self.backlog.push_back((record, parts.concat()));
+        }
+    }
+
+    /// Writes as much of the backlog as fits. Returns whether any did.
+    pub fn flush(&mut self) -> bool {
+        let before = self.backlog.len();
+        while let Some((record, payload)) =
+            self.backlog.pop_front_if(|(_, payload)| self.ring.has_room(payload.len()))
+        {
+            self.backlog_bytes -= size_of::<Record>() + payload.len();
+            write(&mut self.ring, record, &[&payload]);
+        }
+        self.backlog.len() != before
+    }
+
+    /// Wakes the reader, if it sleeps and something has been written.
+    #[inline]
+    pub fn announce(&mut self) {
+        if self.ring.announce()
+            && let Some(socket) = &self.socket
+        {
+            unix::ring(socket);
+        }
+    }
+}
+
+#[inline]
+fn write(ring: &mut Writer, record: Record, parts: &[&[u8]]) {
+    let Ok(()) = ring.write(record, |mut payload| {
+        for part in parts {
+            let (filled, rest) = payload.split_at_mut(part.len());
+            filled.copy_from_slice(part);
+            payload = rest;
+        }
+        Ok::<_, Infallible>(())
+    });
+}

@@ -1,0 +1,209 @@
+//! All the state of the built-in devices, and the passing of events between its layers.
+
+#![forbid(unsafe_code)]
+
+use std::time::Instant;
+
+use super::attention::Attention;
+use super::backoff::Backoff;
+use crate::settings::Settings;
+use crate::soft::directory::Directory;
+use crate::soft::link::{Base, Links};
+use crate::soft::port::Ports;
+use crate::soft::reactor::{Owner, Reactor, Ready};
+use crate::soft::verbs::{QpKey, Verbs};
+use crate::sys::Result;
+use crate::sys::random::Random;
+
+/// The most waits that go straight to sleep after spins have kept failing.
+const MAX_SPINS_SKIPPED: u32 = 1024;
+
+pub struct Engine {
+    pub base: Base,
+    pub links: Links,
+    pub(super) attention: Attention,
+    pub(super) spins: Backoff,
+    /// How many threads are spinning on the rings. The last to leave hands them on.
+    pub(super) spinners: u32,
+    /// Whether the rings ask for wake-ups.
+    rings_wake: bool,
+    /// Whether the program polls the network sockets, which then wake nobody.
+    network_polled: bool,
+    /// Whether they have had traffic since the last tick.
+    network_busy: bool,
+}
+
+impl Engine {
+    pub(super) fn new(settings: &'static Settings) -> Result<Self> {
+        let (reactor, mut random) = (Reactor::new()?, Random::default());
+        let (directory, door) = Directory::join(&mut random)?;
+        let ports = Ports::new(&reactor, &settings.devices)?;
+        let mut base =
+            Base { settings, reactor, directory, ports, verbs: Verbs::default(), random };
+        Ok(Self {
+            links: Links::new(&mut base, door)?,
+            base,
+            attention: Attention::new(Instant::now()),
+            spins: Backoff::new(MAX_SPINS_SKIPPED),
+            spinners: 0,
+            rings_wake: true,
+            network_polled: false,
+            network_busy: false,
+        })
+    }
+
+    /// Sends what has been posted to a QP.
+    #[inline]
+    pub fn transmit(&mut self, qp: QpKey) {
+        self.links.transmit(&mut self.base, qp);
+    }
+
+    /// Makes progress for a program that is looking for completions.
+    #[inline]
+    pub fn poll(&mut self) {
+        if self.attention.count_poll() {
+            self.attend(Instant::now(), false);
+        }
+        self.step();
+    }
+
+    /// The program has armed a CQ, so it may be about to sleep.
+    pub fn expect_sleep(&mut self) {
+        self.attention.armed();
+    }
+
+    pub(super) fn attend(&mut self, now: Instant, spinning: bool) {
+        self.attention.seen(now, spinning);
+        if let Some(tick) = self.attention.next_tick() {
+            self.base.reactor.wake_by(tick);
+            self.poll_network(self.network_polled || self.network_busy);
+        }
+    }
+
+    /// Looks once at every link that may be polled. Returns whether there was anything to do.
+    #[inline]
+    pub(super) fn step(&mut self) -> bool {
+        let worked =
+            self.links.shm.poll(&mut self.base) | (self.network_polled && self.serve_network());
+        self.pass_events();
+        worked
+    }
+
+    /// Passes each layer's events upwards until there are none.
+    #[inline]
+    fn pass_events(&mut self) {
+        let Self { base, links, .. } = self;
+        loop {
+            if let Some(event) = base.verbs.poll_event() {
+                links.handle_qp_event(base, event);
+            } else if let Some(event) = links.poll_event(base) {
+                log::trace!("{event:?}");
+            } else if let Some(event) = base.ports.poll_event() {
+                base.verbs.handle_port_event(event);
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// Leaves the engine so that whatever happens next, some thread will act on it.
+    #[inline]
+    pub(super) fn settle(&mut self) {
+        self.pass_events();
+        let watched = self.attention.is_programs() || self.spinners > 0;
+        if self.links.shm.is_unsettled() || self.rings_wake == watched {
+            self.hand_over(watched);
+        }
+    }
+
+    fn hand_over(&mut self, watched: bool) {
+        if watched {
+            if std::mem::take(&mut self.rings_wake) {
+                self.links.shm.stay_awake();
+            }
+            self.step();
+            return;
+        }
+        self.poll_network(false);
+        if !self.try_sleep() {
+            // The progress thread carries on, so that a busy peer cannot detain the caller.
+            self.base.reactor.wake_by(Instant::now());
+        }
+    }
+
+    /// Has the peers wake the progress thread from now on. False if work keeps coming instead.
+    pub(super) fn try_sleep(&mut self) -> bool {
+        const ROUNDS: u32 = 8;
+        self.rings_wake = true;
+        (0..ROUNDS).any(|_| {
+            self.links.shm.sleep();
+            !self.step() && !self.links.shm.is_unsettled()
+        })
+    }
+
+    /// Spares the peers their wake-ups while the progress thread is at work.
+    pub(super) fn stay_awake(&mut self) {
+        self.rings_wake = false;
+        self.links.shm.stay_awake();
+    }
+
+    /// Acts on what woke the progress thread. Returns whether a link had work.
+    pub(super) fn handle_ready(&mut self, ready: Ready) -> bool {
+        let (mut worked, mut alarm) = (false, false);
+        for (token, flags) in ready {
+            match token.owner {
+                Owner::Clock => alarm = true,
+                Owner::Network => worked |= self.serve_network(),
+                Owner::Host => self.base.ports.refresh(),
+                _ => self.links.handle_ready(&mut self.base, token, flags),
+            }
+            self.pass_events();
+        }
+        let network_was_busy = self.network_busy;
+        worked |= self.step();
+        if alarm {
+            self.handle_timeout(worked, network_was_busy);
+        }
+        worked
+    }
+
+    fn handle_timeout(&mut self, worked: bool, network_was_busy: bool) {
+        let now = Instant::now();
+        self.base.reactor.clear_alarm();
+        if self.attention.next_tick().is_some_and(|tick| tick <= now) {
+            self.attention.look_in(now, worked);
+            self.poll_network(self.network_polled && network_was_busy);
+            self.network_busy = false;
+        }
+        if let Some(tick) = self.attention.next_tick() {
+            self.base.reactor.wake_by(tick);
+        }
+        self.links.handle_timeout(&mut self.base, now);
+        self.pass_events();
+    }
+
+    /// Serves the network sockets that are ready. Returns whether any was.
+    pub(super) fn serve_network(&mut self) -> bool {
+        let ready = self.base.reactor.network().poll();
+        for &(token, flags) in &ready {
+            self.links.handle_ready(&mut self.base, token, flags);
+        }
+        self.network_busy |= !ready.is_empty();
+        !ready.is_empty()
+    }
+
+    pub(super) fn is_network_busy(&self) -> bool {
+        self.network_busy
+    }
+
+    pub(super) fn poll_network(&mut self, polled: bool) {
+        if std::mem::replace(&mut self.network_polled, polled) != polled {
+            self.base.reactor.network_wakes(!polled);
+        }
+    }
+
+    /// The process is ending.
+    pub(super) fn handle_exit(&mut self) {
+        self.step();
+    }
+}

@@ -1,0 +1,150 @@
+//! The one lock on the engine, and the threads that drive it.
+//!
+//! The calling thread makes progress while it polls, posts or is about to block. A thread of our
+//! own covers programs that sleep, compute or spin on memory; in an idle process it never wakes.
+
+#![forbid(unsafe_code)]
+
+mod attention;
+mod backoff;
+mod engine;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use self::backoff::Backoff;
+pub use self::engine::Engine;
+use crate::settings;
+use crate::sys::fork::PerProcess;
+use crate::sys::{Result, boundary, thread};
+
+/// How long a thread looks for work before it sleeps. A sleep and a wake-up cost about this much.
+const SPIN: Duration = Duration::from_micros(50);
+/// How long `exit` waits for a thread that is inside the library.
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const SLICE: Duration = Duration::from_micros(100);
+const MAX_LINGERS_SKIPPED: u32 = 1024;
+
+static ENGINE: PerProcess<Arc<Mutex<Engine>>> = PerProcess::new();
+
+/// Runs `call` on the engine, starting it at first use. This reaches no cancellation point.
+#[inline]
+pub fn with<T>(call: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+    let mut engine = ENGINE.get().map_or_else(start, Ok)?.lock();
+    let result = call(&mut engine);
+    engine.settle();
+    result
+}
+
+/// Makes progress for a short while, until `done`, in the hope of saving the caller a sleep.
+///
+/// It does not, for a time, once that has kept failing, as it does when cores are short.
+pub fn spin_until(mut done: impl FnMut(&mut Engine) -> bool) {
+    let Some(lock) = ENGINE.get() else { return };
+    let mut engine = lock.lock();
+    let mut success = done(&mut engine);
+    if !success && engine.spins.allows() {
+        engine.attend(Instant::now(), true);
+        success = spin(&mut engine, |engine, _| done(engine));
+        engine.spins.record(success);
+    }
+    if success {
+        engine.attend(Instant::now(), true)
+    } else {
+        engine.attention.sleeping()
+    }
+    engine.settle();
+}
+
+/// Polls the links until `done`, which is told whether they had work. Gives up after [`SPIN`] without any.
+fn spin(
+    engine: &mut MutexGuard<'_, Engine>,
+    mut done: impl FnMut(&mut Engine, bool) -> bool,
+) -> bool {
+    const STEPS_PER_LOOK: u32 = 16;
+    /// Work for other QPs is no reason to keep a caller from its signals for ever.
+    const LONGEST: Duration = Duration::from_millis(2);
+    let start = Instant::now();
+    let mut deadline = start + SPIN;
+    engine.spinners += 1;
+    engine.stay_awake();
+    let success = 'spin: loop {
+        let mut any_work = false;
+        for _ in 0..STEPS_PER_LOOK {
+            let worked = engine.step() | (engine.is_network_busy() && engine.serve_network());
+            if done(engine, worked) {
+                break 'spin true;
+            }
+            any_work |= worked;
+            MutexGuard::unlocked(engine, std::hint::spin_loop);
+        }
+        let now = Instant::now();
+        if any_work {
+            deadline = (now + SPIN).min(start + LONGEST);
+        }
+        if now >= deadline {
+            break false;
+        }
+    };
+    engine.spinners -= 1;
+    success
+}
+
+#[cold]
+fn start() -> Result<&'static Arc<Mutex<Engine>>> {
+    boundary::guard(|| {
+        ENGINE.get_or_try_init(|| {
+            let engine = Arc::new(Mutex::new(Engine::new(settings::get()?)?));
+            let driven = Arc::clone(&engine);
+            thread::spawn("wirecm", move || drive(&driven))?;
+            thread::at_exit(on_exit);
+            Ok(engine)
+        })
+    })
+}
+
+/// The progress thread.
+fn drive(lock: &Mutex<Engine>) {
+    thread::prefer_short_slices(SLICE);
+    let poller = Arc::clone(lock.lock().base.reactor.main());
+    let mut lingers = Backoff::new(MAX_LINGERS_SKIPPED);
+    let mut busy = false;
+    loop {
+        let ready = if busy { poller.poll() } else { poller.wait() };
+        // A panic has been reported on standard error; the other connections deserve to go on.
+        busy = boundary::catch(|| {
+            let mut engine = lock.lock();
+            let one_sided = engine.base.verbs.one_sided();
+            engine.handle_ready(ready);
+            if engine.attention.is_programs() || engine.spinners > 0 {
+                engine.settle();
+                return Ok(false);
+            }
+            // The program takes no part in one-sided operations, so nobody else will poll for the next.
+            if engine.base.verbs.one_sided() != one_sided && lingers.allows() {
+                let mut paid = false;
+                spin(&mut engine, |engine, worked| {
+                    paid |= worked;
+                    engine.attention.is_programs()
+                });
+                lingers.record(paid);
+            }
+            let busy = !engine.attention.is_programs() && !engine.try_sleep();
+            engine.settle();
+            Ok(busy)
+        })
+        .unwrap_or(false);
+    }
+}
+
+extern "C" fn on_exit() {
+    let _ = boundary::guard(|| {
+        if let Some(mut engine) = ENGINE.get().and_then(|engine| engine.try_lock_for(EXIT_PATIENCE))
+        {
+            engine.handle_exit();
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,83 @@
+//! Sequenced-packet sockets between local processes. Nothing here waits.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
+
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use super::{Errno, Fd, Result, last_errno};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(1));
+
+pub fn socket() -> Result<Fd> {
+    Fd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
+}
+
+/// Succeeds as soon as the listener has room, even if its process is stopped.
+pub fn connect(address: &SocketAddrUnix) -> Result<Fd> {
+    let socket = socket()?;
+    net::connect(&socket, address).map(|()| socket)
+}
+
+pub fn accept(listener: &Fd) -> Result<Fd> {
+    Fd::open(|| net::accept_with(listener, FLAGS))
+}
+
+/// Who connected, or listened, at the far end. The process id is 0 across PID namespaces.
+pub fn credentials(socket: &Fd) -> Result<libc::ucred> {
+    let mut found = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&found) as libc::socklen_t;
+    let value = (&raw mut found).cast();
+    // SAFETY: `value` has room for `len` bytes. rustix's wrapper cannot represent process id 0.
+    match unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len)
+    } {
+        0 => Ok(found),
+        _ => Err(last_errno()),
+    }
+}
+
+pub fn send_descriptor(socket: &Fd, message: &[u8], fd: &Fd) -> Result<()> {
+    let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    let fds = [fd.as_fd()];
+    control.push(SendAncillaryMessage::ScmRights(&fds));
+    net::sendmsg(socket, &[IoSlice::new(message)], &mut control, SendFlags::NOSIGNAL).map(drop)
+}
+
+/// Copies a message and its descriptor, and leaves it there until [`silence`], for another try.
+pub fn peek_descriptor(socket: &Fd, message: &mut [u8]) -> Result<(usize, Fd)> {
+    let mut len = 0;
+    let fd = Fd::open(|| {
+        let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
+        let received = net::recvmsg(socket, &mut [IoSliceMut::new(message)], &mut control, flags)?;
+        len = received.bytes;
+        let fd = control.drain().find_map(|item| match item {
+            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+            _ => None,
+        });
+        fd.ok_or(if received.flags.contains(ReturnFlags::CTRUNC) {
+            Errno::MFILE
+        } else {
+            Errno::PROTO
+        })
+    })?;
+    Ok((len, fd))
+}
+
+/// Wakes the far end. If the socket is full, the far end has been woken already.
+pub fn ring(socket: &Fd) {
+    let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
+}
+
+/// Takes one message off the socket.
+pub fn silence(socket: &Fd) {
+    let _ = net::recv(socket, &mut [0; 1], RecvFlags::empty());
+}
