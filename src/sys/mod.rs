@@ -12,6 +12,7 @@ pub mod random;
 pub mod range_lock;
 pub mod shared_memory;
 pub mod stderr;
+pub mod tcp;
 pub mod thread;
 pub mod udp;
 pub mod unix;

@@ -3,11 +3,13 @@
 mod datagram;
 pub mod owner;
 pub mod shm;
+pub mod tcp;
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
 use self::shm::Shm;
+use self::tcp::Tcp;
 use super::directory::{Directory, Node};
 use super::port::{Path, Ports};
 use super::reactor::{EventFlags, Owner, Reactor, Token};
@@ -37,16 +39,18 @@ pub enum LinkEvent {
     Unreachable(Path, [u8; mad::SIZE]),
     /// A local process has ended. All that it sent has been delivered.
     PeerLost(Node),
+    Iwarp(tcp::Event),
 }
 
 pub struct Links {
     pub shm: Shm,
+    pub tcp: Tcp,
     events: VecDeque<LinkEvent>,
 }
 
 impl Links {
     pub fn new(base: &mut Base, door: Fd) -> Result<Self> {
-        Ok(Self { shm: Shm::new(base, door)?, events: VecDeque::new() })
+        Ok(Self { shm: Shm::new(base, door)?, tcp: Tcp::default(), events: VecDeque::new() })
     }
 
     /// Whether packets along a path go through shared memory.
@@ -61,10 +65,11 @@ impl Links {
         let Some(qp) = base.verbs.queues(key) else { return };
         match qp.carrier() {
             Carrier::Shm => self.shm.transmit(base, key),
+            Carrier::Tcp => self.tcp.transmit(base, key),
             Carrier::None if qp.attributes().kind == QpKind::Ud => {
                 self.transmit_datagrams(base, key)
             }
-            Carrier::None | Carrier::Udp | Carrier::Tcp => {}
+            Carrier::None | Carrier::Udp => {}
         }
     }
 
@@ -73,20 +78,24 @@ impl Links {
             QpEvent::Receiving(key) => self.adopt(base, key),
             QpEvent::Sending(key) => self.transmit(base, key),
             QpEvent::Stopped(key, Carrier::Shm) => self.shm.on_qp_stopped(key),
-            QpEvent::Stopped(_, Carrier::None | Carrier::Udp | Carrier::Tcp) => {}
+            QpEvent::Stopped(key, Carrier::Tcp) => self.tcp.on_qp_stopped(base, key),
+            QpEvent::Stopped(_, Carrier::None | Carrier::Udp) => {}
             QpEvent::Attached { group, .. } => self.join(base, group),
             QpEvent::Detached { group, .. } => self.leave(base, group),
         }
     }
 
     pub fn handle_ready(&mut self, base: &mut Base, token: Token, flags: EventFlags) {
-        if token.owner == Owner::Shm {
-            self.shm.handle_ready(base, token.value, flags);
+        match token.owner {
+            Owner::Shm => self.shm.handle_ready(base, token.value, flags),
+            Owner::Tcp => self.tcp.handle_ready(base, token.value, flags),
+            _ => {}
         }
     }
 
     pub fn handle_timeout(&mut self, base: &mut Base, now: Instant) {
         self.shm.handle_timeout(base, now);
+        self.tcp.handle_timeout(base, now);
     }
 
     /// Finishes what one link has left for another, and gives the next event for the manager.
@@ -95,7 +104,8 @@ impl Links {
         while let Some(key) = self.shm.poll_released() {
             self.transmit_datagrams(base, key);
         }
-        self.shm.poll_event().or_else(|| self.events.pop_front())
+        let event = self.shm.poll_event().or_else(|| self.events.pop_front());
+        event.or_else(|| self.tcp.poll_event().map(LinkEvent::Iwarp))
     }
 
     /// Chooses the link of a QP that has reached RTR.

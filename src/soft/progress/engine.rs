@@ -205,5 +205,6 @@ impl Engine {
     /// The process is ending.
     pub(super) fn handle_exit(&mut self) {
         self.step();
+        self.links.tcp.handle_exit(&mut self.base);
     }
 }
