@@ -1,4 +1,6 @@
 /* Arguments that rdma-core would crash on, and that wirecm refuses with EINVAL. */
+#include <rdma/rdma_verbs.h>
+
 #include "connect.h"
 
 static int checked;
