@@ -33,6 +33,7 @@ pub use resolver::{LookupError, get_addrinfo};
 use crate::backend::Backend;
 use crate::ibv::{self, Choice};
 use crate::kernel;
+use crate::soft::backend::Soft;
 use crate::sys::fork::PerProcess;
 use crate::sys::{Errno, Result};
 
@@ -44,7 +45,7 @@ fn backend() -> Result<&'static dyn Backend> {
         device::require_one()?;
         match choice {
             Choice::Kernel => kernel::check_abi_version().map(|()| &kernel::KERNEL as _),
-            Choice::Builtin => Err(Errno::NODEV),
+            Choice::Builtin => Ok(&Soft),
         }
     };
     BACKEND.get_or_try_init(choose).copied()

@@ -19,6 +19,16 @@ fn group_key(group: Gid) -> Key {
     Key(Table::Multicast, owner::digest(group))
 }
 
+fn mad_along(path: &Path) -> Datagram {
+    Datagram {
+        path: *path,
+        source_qpn: mad::QPN,
+        destination_qpn: mad::QPN,
+        qkey: mad::QKEY,
+        ending: Ending::default(),
+    }
+}
+
 impl Links {
     pub(super) fn transmit_datagrams(&mut self, base: &mut Base, key: QpKey) {
         let mut buffer = [0; MAX_MTU];
@@ -63,31 +73,36 @@ impl Links {
 
     /// Sends a CM message to the process that it is for, here or across the network.
     pub fn send_mad(&mut self, base: &mut Base, path: &Path, bytes: &[u8; mad::SIZE]) {
-        let datagram = Datagram {
-            path: *path,
-            source_qpn: mad::QPN,
-            destination_qpn: mad::QPN,
-            qkey: mad::QKEY,
-            ending: Ending::default(),
-        };
         if base.ports[path.port].active && self.shares_memory(base, path) {
-            self.send_local_mad(base, &datagram, bytes);
+            self.send_local_mad(base, path, bytes);
         }
     }
 
-    fn send_local_mad(&mut self, base: &mut Base, datagram: &Datagram, bytes: &[u8; mad::SIZE]) {
+    fn send_local_mad(&mut self, base: &mut Base, path: &Path, bytes: &[u8; mad::SIZE]) {
         let Ok(Mad { message, .. }) = Mad::parse(bytes) else { return };
-        let node = match owner::of(&base.directory, &message, datagram.path.destination) {
+        let node = match owner::of(&base.directory, &message, path.destination) {
             Owner::Node(node) => node,
             // Any process can say that nobody listens.
             Owner::Nobody => base.directory.node(),
-            Owner::Everyone => return self.shm.broadcast(base, datagram, bytes),
+            Owner::Everyone => return self.shm.broadcast(base, &mad_along(path), bytes),
         };
+        self.send_mad_to(base, node, path, bytes);
+    }
+
+    /// Sends a CM message through shared memory, to a process that is already known.
+    pub fn send_mad_to(
+        &mut self,
+        base: &mut Base,
+        node: Node,
+        path: &Path,
+        bytes: &[u8; mad::SIZE],
+    ) {
         // A shortage passes, and the CM tries again.
-        if let Err(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET | Errno::PROTONOSUPPORT) =
-            self.shm.send_datagram(base, node, datagram, bytes)
+        if base.ports[path.port].active
+            && let Err(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET | Errno::PROTONOSUPPORT) =
+                self.shm.send_datagram(base, node, &mad_along(path), bytes)
         {
-            self.events.push_back(LinkEvent::Unreachable(datagram.path, *bytes));
+            self.events.push_back(LinkEvent::Unreachable(*path, *bytes));
         }
     }
 

@@ -50,7 +50,12 @@ impl Manager {
     }
 
     /// Takes the next event. With `has_token` the caller has read the channel's descriptor.
-    pub fn take_event(&mut self, cx: &mut Context, fd: RawFd, has_token: bool) -> Result<Option<Event>> {
+    pub fn take_event(
+        &mut self,
+        cx: &mut Context,
+        fd: RawFd,
+        has_token: bool,
+    ) -> Result<Option<Event>> {
         let channel = self.channel(fd)?;
         let queued = if has_token { channel.redeem() } else { channel.pop() };
         let Some(Queued { id: key, membership, event }) = queued else { return Ok(None) };

@@ -96,12 +96,9 @@ impl Manager {
             .filter(|port| own.is_none_or(|own| own == port.id))
             .map(|port| (port.id, Cm::of(port.caps)))
             .collect();
-        for (port, cm) in ports {
+        for (_, cm) in ports {
             match cm {
-                Cm::Ib => {
-                    self.publish(cx, key)?;
-                    self.ib_listen(cx, key, port);
-                }
+                Cm::Ib => self.publish(cx, key)?,
                 Cm::Iwarp | Cm::None if own.is_some() => return Err(Errno::NOSYS),
                 Cm::Iwarp | Cm::None => {}
             }
@@ -188,7 +185,11 @@ impl Manager {
         self.timers.cancel(key);
         self.overflow -= listener.overflow.len();
         let queued = self.withdraw(key, |queued| queued.event.kind == event::CONNECT_REQUEST);
-        for event in queued.into_iter().map(|queued| queued.event).chain(listener.overflow.into_iter().map(|(_, event)| event)) {
+        for event in queued
+            .into_iter()
+            .map(|queued| queued.event)
+            .chain(listener.overflow.into_iter().map(|(_, event)| event))
+        {
             self.destroy(cx, IdKey::from_handle(event.handle));
         }
     }

@@ -117,6 +117,7 @@ impl Manager {
             LinkEvent::Mad(path, mad) => self.ib_receive(cx, path, &mad),
             LinkEvent::Unreachable(path, mad) => self.ib_undeliverable(cx, path, &mad),
             LinkEvent::PeerLost(node) => self.ib_peer_lost(cx, node),
+            LinkEvent::Iwarp(_) => {}
         }
     }
 

@@ -47,7 +47,8 @@ impl Manager {
             (Some(Address::Ip(from)), Address::Ip(ip)) if from.is_ipv4() == ip.is_ipv4() => {
                 ports.refresh();
                 let mut route = route::resolve_ip(ports, from, id.home, ip)?;
-                route.ends = route.ends.and_then(|(home, far)| Ok((home.serving(ports, id.space)?, far)));
+                route.ends =
+                    route.ends.and_then(|(home, far)| Ok((home.serving(ports, id.space)?, far)));
                 id.destination = Some(*to);
                 let (started, timeout) = (Instant::now(), milliseconds(timeout_ms));
                 self.pursue(cx, key, Pending { route, started, timeout }, started);

@@ -9,6 +9,7 @@ use super::backoff::Backoff;
 use crate::settings::Settings;
 use crate::soft::directory::Directory;
 use crate::soft::link::{Base, Links};
+use crate::soft::manager::{Context, Manager};
 use crate::soft::port::Ports;
 use crate::soft::reactor::{Owner, Reactor, Ready};
 use crate::soft::verbs::{QpKey, Verbs};
@@ -21,6 +22,7 @@ const MAX_SPINS_SKIPPED: u32 = 1024;
 pub struct Engine {
     pub base: Base,
     pub links: Links,
+    pub manager: Manager,
     pub(super) attention: Attention,
     pub(super) spins: Backoff,
     /// How many threads are spinning on the rings. The last to leave hands them on.
@@ -43,6 +45,7 @@ impl Engine {
         Ok(Self {
             links: Links::new(&mut base, door)?,
             base,
+            manager: Manager::default(),
             attention: Attention::new(Instant::now()),
             spins: Backoff::new(MAX_SPINS_SKIPPED),
             spinners: 0,
@@ -50,6 +53,11 @@ impl Engine {
             network_polled: false,
             network_busy: false,
         })
+    }
+
+    /// Lends the manager the layers below it.
+    pub fn manage<T>(&mut self, run: impl FnOnce(&mut Manager, &mut Context) -> T) -> T {
+        run(&mut self.manager, &mut Context { base: &mut self.base, links: &mut self.links })
     }
 
     /// Sends what has been posted to a QP.
@@ -92,14 +100,15 @@ impl Engine {
     /// Passes each layer's events upwards until there are none.
     #[inline]
     fn pass_events(&mut self) {
-        let Self { base, links, .. } = self;
+        let Self { base, links, manager, .. } = self;
         loop {
             if let Some(event) = base.verbs.poll_event() {
                 links.handle_qp_event(base, event);
             } else if let Some(event) = links.poll_event(base) {
-                log::trace!("{event:?}");
+                manager.handle_link_event(&mut Context { base, links }, event);
             } else if let Some(event) = base.ports.poll_event() {
                 base.verbs.handle_port_event(event);
+                manager.handle_port_event(&mut Context { base, links }, event);
             } else {
                 return;
             }
@@ -179,6 +188,7 @@ impl Engine {
             self.base.reactor.wake_by(tick);
         }
         self.links.handle_timeout(&mut self.base, now);
+        self.manage(|manager, cx| manager.handle_timeout(cx, now));
         self.pass_events();
     }
 
@@ -206,5 +216,7 @@ impl Engine {
     pub(super) fn handle_exit(&mut self) {
         self.step();
         self.links.tcp.handle_exit(&mut self.base);
+        self.manage(Manager::handle_exit);
+        self.step();
     }
 }

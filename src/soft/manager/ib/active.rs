@@ -84,7 +84,6 @@ impl Manager {
                 Owner::Nobody | Owner::Everyone => Some(base.directory.node()),
             }
         } else {
-            // OPEN_NETWORK
             None
         };
         id.role = Role::Ib(Connection { exchange, watched: node.is_some(), terms });

@@ -178,7 +178,10 @@ impl Manager {
                     Some(key) => log::debug!("{key}: sent {}", mad.message),
                     None => log::debug!("sent {} to {}", mad.message, peer.path.destination),
                 }
-                cx.links.send_mad(cx.base, &peer.path, &mad.emit());
+                match peer.node {
+                    Some(node) => cx.links.send_mad_to(cx.base, node, &peer.path, &mad.emit()),
+                    None => cx.links.send_mad(cx.base, &peer.path, &mad.emit()),
+                }
             } else if let Some((key, event)) = self.ib.poll_event() {
                 self.ib_event(cx, key, event);
             } else {

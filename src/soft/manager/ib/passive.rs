@@ -14,7 +14,7 @@ use crate::soft::link::owner::{self, Service};
 use crate::soft::manager::id::{Id, IdKey, Role};
 use crate::soft::manager::resolve::scoped;
 use crate::soft::manager::{Context, Manager};
-use crate::soft::port::{Path, PortId, Ports};
+use crate::soft::port::{Path, Ports};
 use crate::soft::route::{self, Far, Home};
 use crate::sys::{Errno, Result};
 use crate::wire::mad::{
@@ -25,16 +25,6 @@ use crate::wire::mad::{
 type Verdict<T> = std::result::Result<T, u16>;
 
 impl Manager {
-    /// Lets requests from the network reach a listener.
-    pub(in crate::soft::manager) fn ib_listen(
-        &mut self,
-        cx: &mut Context,
-        key: IdKey,
-        port: PortId,
-    ) {
-        // LISTEN_NETWORK
-    }
-
     pub(super) fn ib_request(
         &mut self,
         cx: &mut Context,
