@@ -8,6 +8,7 @@ use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage};
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
+use super::cma::{RDMA_IB_IP_PORT_MASK, RDMA_IB_IP_PS_MASK};
 use super::ib::{ib_addr, sockaddr_ib};
 use crate::wire::Gid;
 
@@ -124,6 +125,21 @@ impl Address {
         let bytes = self.to_bytes();
         // SAFETY: the storage is large enough for every family, and holds only integers.
         unsafe { ptr::from_mut(storage).cast::<u8>().copy_from(bytes.as_ptr(), bytes.len()) };
+    }
+}
+
+impl IbAddress {
+    /// An address in the default partition. A port space or a port of zero means any.
+    pub fn new(gid: Gid, port_space: i32, port: u16) -> Self {
+        let covers = |given: bool, mask: u64| if given { mask } else { 0 };
+        Self {
+            pkey: u16::MAX,
+            gid,
+            service_id: u64::from(port_space as u32) << 16 | u64::from(port),
+            service_id_mask: covers(port_space != 0, RDMA_IB_IP_PS_MASK)
+                | covers(port != 0, RDMA_IB_IP_PORT_MASK),
+            ..Self::default()
+        }
     }
 }
 

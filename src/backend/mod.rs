@@ -5,6 +5,7 @@ mod caps;
 pub mod cma;
 mod command;
 pub mod ib;
+mod packed_path;
 pub mod verbs;
 
 use std::os::fd::RawFd;
@@ -13,6 +14,7 @@ use std::pin::Pin;
 pub use address::{AF_IB, Address, IbAddress};
 pub use caps::PortCaps;
 pub use command::*;
+pub use packed_path::PackedPath;
 
 use crate::sys::{Errno, Result};
 use verbs::{ibv_qp_attr, ibv_qp_type};

@@ -4,8 +4,6 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::{AddrInfo, CmId, require};
-use crate::backend::cma::rdma_ib_option::RDMA_OPTION_IB_PATH;
-use crate::backend::cma::rdma_option_level::RDMA_OPTION_IB;
 use crate::backend::verbs::{ibv_pd, ibv_qp_init_attr};
 use crate::backend::{Address, PortSpace, event};
 use crate::sys::{Errno, Result};
@@ -74,7 +72,7 @@ impl CmId {
         if info.route.is_empty() {
             return self.resolve_route(RESOLVE_TIMEOUT_MS).await;
         }
-        self.set_option(RDMA_OPTION_IB as i32, RDMA_OPTION_IB_PATH as i32, &info.route)?;
+        self.set_route(&info.route)?;
         self.complete().await
     }
 

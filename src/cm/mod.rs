@@ -12,6 +12,7 @@ mod device;
 mod ece;
 mod endpoint;
 mod event;
+mod ibacm;
 mod id;
 mod incoming;
 mod multicast;

@@ -6,14 +6,12 @@ use std::{mem, ptr};
 
 use super::endpoint::Provisional;
 use super::id::Locked;
-use super::{AddrInfo, CmId, Event, devices, require};
+use super::{AddrInfo, CmId, Event, devices, ibacm, require};
 use crate::backend::cma::*;
 use crate::backend::verbs::*;
 use crate::backend::{AF_IB, Address, IbAddress, Parts, PortSpace, Service, event};
 use crate::sys::{self, Errno, Result};
 use crate::wire::Gid;
-
-const DEFAULT_PKEY: u16 = 0xffff;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LookupError {
@@ -58,7 +56,7 @@ pub async fn get_addrinfo(
     super::backend()?;
     match administered {
         Some(service) => Ok(ask_each_subnet(service).await?),
-        None => Ok(vec![ask_host(node, service, hints)?]),
+        None => ask_host_and_cache(node, service, hints).await,
     }
 }
 
@@ -74,8 +72,8 @@ impl CmId {
             Some(service) => self.ask_subnet(service).await,
             None => {
                 self.begin_lookup()?;
-                let answer = ask_host(node, service, hints).map_err(LookupError::errno);
-                self.lock()?.announce(answer)?;
+                let answer = ask_host_and_cache(node, service, hints).await;
+                self.lock()?.announce(answer.map_err(LookupError::errno))?;
                 self.complete().await
             }
         }
@@ -109,11 +107,11 @@ impl CmId {
 
 impl Locked<'_> {
     /// Queues the event for an answer of the host's.
-    fn announce(&mut self, answer: Result<AddrInfo>) -> Result<()> {
+    fn announce(&mut self, answer: Result<Vec<AddrInfo>>) -> Result<()> {
         self.state.lookup = Lookup::Idle;
         let status = answer.as_ref().map_or_else(|errno| -errno.raw_os_error(), |_| 0);
         self.id.backend.write_event(self.name()?, event::INTERNAL, status, 0)?;
-        self.state.lookup = answer.map_or(Lookup::Running, |entry| Lookup::Done(vec![entry]));
+        self.state.lookup = answer.map_or(Lookup::Running, Lookup::Done);
         Ok(())
     }
 
@@ -184,7 +182,7 @@ async fn ask_each_subnet(service: Service<'_>) -> Result<Vec<AddrInfo>> {
         let mut entries = id.take_addrinfo()?;
         for entry in &mut entries {
             if let Some(Address::Ib(IbAddress { pkey, .. })) = Address::parse(&entry.destination) {
-                let source = IbAddress { pkey, ..ib_address(gid, PortSpace::Ib as c_int, 0) };
+                let source = IbAddress { pkey, ..IbAddress::new(gid, PortSpace::Ib as c_int, 0) };
                 entry.source = Address::Ib(source).to_bytes().into_vec();
             }
         }
@@ -193,17 +191,17 @@ async fn ask_each_subnet(service: Service<'_>) -> Result<Vec<AddrInfo>> {
     Err(Errno::NOENT)
 }
 
-/// The service id and its mask cover only what is given: a port of zero means any.
-fn ib_address(gid: Gid, port_space: c_int, port: u16) -> IbAddress {
-    let covers = |given: bool, mask: u64| if given { mask } else { 0 };
-    IbAddress {
-        pkey: DEFAULT_PKEY,
-        gid,
-        service_id: u64::from(port_space as u32) << 16 | u64::from(port),
-        service_id_mask: covers(port_space != 0, RDMA_IB_IP_PS_MASK)
-            | covers(port != 0, RDMA_IB_IP_PORT_MASK),
-        ..IbAddress::default()
+/// Where ibacm knows the route, the `AF_IB` form of the answer comes first.
+async fn ask_host_and_cache(
+    node: Option<&CStr>,
+    service: Option<&CStr>,
+    hints: Option<&AddrInfo>,
+) -> Result<Vec<AddrInfo>, LookupError> {
+    let mut entry = ask_host(node, service, hints)?;
+    if !entry.is_passive() {
+        ibacm::add_route(&mut entry, hints.map_or(0, |hints| hints.flags)).await;
     }
+    Ok(ibacm::native_entry(&entry).into_iter().chain([entry]).collect())
 }
 
 fn ask_host(
@@ -227,7 +225,7 @@ fn ask_host(
     // A GID is written as an IPv6 address is.
     const LITERAL: c_int = RAI_FAMILY | RAI_NUMERICHOST;
     let address = if wanted.family == AF_IB.into() && wanted.flags & LITERAL == LITERAL {
-        let mut ib = ib_address(ip.ip().into(), port_space, ip.port());
+        let mut ib = IbAddress::new(ip.ip().into(), port_space, ip.port());
         if let SocketAddr::V6(v6) = ip {
             (ib.flow_info, ib.scope_id) = (u32::from_be(v6.flowinfo()), v6.scope_id().into());
         }

@@ -3,7 +3,9 @@
 #![forbid(unsafe_code)]
 
 use super::id::Locked;
-use super::{CmId, device};
+use super::{AddrInfo, CmId, device, ibacm};
+use crate::backend::cma::rdma_ib_option::RDMA_OPTION_IB_PATH;
+use crate::backend::cma::rdma_option_level::RDMA_OPTION_IB;
 use crate::backend::{Address, Attachment, Parts, PortCaps};
 use crate::sys::{Errno, Result};
 
@@ -35,8 +37,25 @@ impl CmId {
     }
 
     pub async fn resolve_route(&self, timeout_ms: i32) -> Result<()> {
-        self.command(|backend, id| backend.resolve_route(id, timeout_ms))?;
+        let cached = self.cached_route().await;
+        if cached.is_none_or(|route| self.set_route(&route).is_err()) {
+            self.command(|backend, id| backend.resolve_route(id, timeout_ms))?;
+        }
         self.complete().await
+    }
+
+    /// Gives the id its paths, as `struct ibv_path_data`. `ROUTE_RESOLVED` follows.
+    pub fn set_route(&self, paths: &[u8]) -> Result<()> {
+        self.set_option(RDMA_OPTION_IB as i32, RDMA_OPTION_IB_PATH as i32, paths)
+    }
+
+    async fn cached_route(&self) -> Option<Vec<u8>> {
+        self.lock().ok()?.state.caps.contains(PortCaps::IB_SA).then_some(())?;
+        let [source, destination] =
+            [self.source()?, self.destination()?].map(|end| end.to_bytes().into_vec());
+        let mut entry = AddrInfo { source, destination, ..AddrInfo::default() };
+        ibacm::add_route(&mut entry, 0).await;
+        Some(entry.route).filter(|route| !route.is_empty())
     }
 
     pub fn source(&self) -> Option<Address> {

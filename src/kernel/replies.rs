@@ -11,12 +11,12 @@ use super::commands::{AnyRoom, ConnParam, DataRoom, Ece, IpRoom, layouts};
 use crate::backend::cma::be16;
 use crate::backend::verbs::ibv_sa_path_rec;
 use crate::backend::verbs::marshal::{ib_user_path_rec, ib_uverbs_ah_attr};
-use crate::backend::{self, Address, Attachment, IbAddress, Param, Route, UdParam, event};
+use crate::backend::{
+    self, Address, Attachment, IbAddress, PackedPath, Param, Route, UdParam, event,
+};
 use crate::wire::Gid;
 
 const NO_INDEX: u32 = u32::MAX;
-/// A path's MTU, rate and lifetime are exact, not bounds.
-const EXACTLY: u8 = 2;
 
 layouts! {
     Datagram {
@@ -32,12 +32,6 @@ layouts! {
     Addresses {
         guid: u64, port_num: u8, reserved: u8, pkey: be16, source_len: u16, destination_len: u16,
         source: AnyRoom, destination: AnyRoom, device_index: u32, padding: u32,
-    }
-    /// A subnet administrator's path record, big-endian, after its flags.
-    PackedPath {
-        flags: u32, reserved: u32, service_id: u64, dgid: Gid, sgid: Gid, dlid: be16, slid: be16,
-        label_and_hops: u32, traffic_class: u8, reversible: u8, pkey: be16, qos_and_sl: be16,
-        mtu: u8, rate: u8, lifetime: u8, padding: [u8; 7],
     }
     Paths { count: u32, reserved: u32, paths: [PackedPath; 6] }
     /// All that a kernel without `AF_IB` tells of an id.
@@ -82,35 +76,6 @@ impl Addresses {
 impl Paths {
     pub fn records(&self) -> Vec<ibv_sa_path_rec> {
         self.paths.iter().take(self.count as usize).map(PackedPath::record).collect()
-    }
-}
-
-impl PackedPath {
-    fn record(&self) -> ibv_sa_path_rec {
-        let label_and_hops = u32::from_be(self.label_and_hops);
-        let without_selector = |byte: u8| byte & 0x3f;
-        ibv_sa_path_rec {
-            dgid: self.dgid.into(),
-            sgid: self.sgid.into(),
-            dlid: self.dlid,
-            slid: self.slid,
-            raw_traffic: 0,
-            flow_label: (label_and_hops >> 8 & 0xf_ffff).to_be(),
-            hop_limit: label_and_hops as u8,
-            traffic_class: self.traffic_class,
-            reversible: (self.reversible >> 7).into(),
-            numb_path: 1,
-            pkey: self.pkey,
-            sl: u16::from_be(self.qos_and_sl) as u8 & 0xf,
-            mtu_selector: EXACTLY,
-            mtu: without_selector(self.mtu),
-            rate_selector: EXACTLY,
-            rate: without_selector(self.rate),
-            packet_life_time_selector: EXACTLY,
-            packet_life_time: without_selector(self.lifetime),
-            // Programs find the path's flags here.
-            preference: self.flags as u8,
-        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::ptr;
 
 use super::*;
-use crate::backend::{Attachment, Param, event};
+use crate::backend::{Attachment, PackedPath, Param, event};
 
 const ID: Id = Id { channel: 3, handle: 5 };
 
