@@ -74,14 +74,30 @@ impl Manager {
         });
         let claim = Claim::new(address, family_only, id.options.reuse_address);
         let space = space_of(address, id.space)?;
-        let binding = match address.port() {
-            0 => {
-                let ports = self.policy.current().local_ports.clone();
-                self.spaces.bind_any((&mut base.directory, &mut base.random), space, ports, claim)
+        let ephemeral = self.policy.current().local_ports.clone();
+        let mut tries = ephemeral.len();
+        let binding = loop {
+            let binding = match address.port() {
+                0 => {
+                    let shared = (&mut base.directory, &mut base.random);
+                    self.spaces.bind_any(shared, space, ephemeral.clone(), claim)
+                }
+                port if !may_bind(port) => Err(Errno::ACCESS),
+                port => self.spaces.bind(&mut base.directory, Service { space, port }, claim),
+            }?;
+            let bound = with_service(*address, binding.service);
+            let Err(errno) = id.reserve_tcp_port(&base.ports, bound, family_only) else {
+                break binding;
+            };
+            self.spaces.release(&mut base.directory, binding);
+            tries = tries.saturating_sub(1);
+            match errno {
+                // A TCP socket has the port that was chosen, so the next is tried.
+                Errno::ADDRINUSE if address.port() == 0 && tries > 0 => {}
+                Errno::ADDRINUSE if address.port() == 0 => return Err(Errno::ADDRNOTAVAIL),
+                _ => return Err(errno),
             }
-            port if !may_bind(port) => Err(Errno::ACCESS),
-            port => self.spaces.bind(&mut base.directory, Service { space, port }, claim),
-        }?;
+        };
         id.options.family_only = Some(family_only);
         id.source = Some(with_service(*address, binding.service));
         (id.binding, id.home) = (Some(binding), home);
@@ -93,6 +109,7 @@ impl Manager {
     pub(super) fn restate_binding(&mut self, cx: &mut Context, key: IdKey) {
         // Linux does not look for conflicts here; `listen` does, and reports them.
         let _ = self.rebind(cx, key, self.ids[key].options.reuse_address);
+        self.ids[key].renew_tcp_port();
     }
 
     pub(super) fn rebind(&mut self, cx: &mut Context, key: IdKey, reuse: bool) -> Result<()> {

@@ -40,7 +40,8 @@ impl Manager {
         }
         match self.cm(cx, key)? {
             Cm::Ib => self.ib_qp_attr(cx, key, state),
-            Cm::Iwarp | Cm::None => Err(Errno::NOSYS),
+            Cm::Iwarp => self.iwarp_qp_attr(key, state),
+            Cm::None => Err(Errno::NOSYS),
         }
     }
 
@@ -54,7 +55,8 @@ impl Manager {
         self.ids[key].expect(State::RouteResolved)?;
         match self.cm(cx, key)? {
             Cm::Ib => self.ib_connect(cx, key, param, ece),
-            Cm::Iwarp | Cm::None => Err(Errno::NOSYS),
+            Cm::Iwarp => self.iwarp_connect(cx, key, param),
+            Cm::None => Err(Errno::NOSYS),
         }
     }
 
@@ -72,7 +74,8 @@ impl Manager {
         log::debug!("{key}: accepting as id {uid}");
         let accepted = match cm {
             Cm::Ib => self.ib_accept(cx, key, param, ece),
-            Cm::Iwarp | Cm::None => Err(Errno::NOSYS),
+            Cm::Iwarp => self.iwarp_accept(cx, key, param),
+            Cm::None => Err(Errno::NOSYS),
         };
         accepted.inspect_err(|_| self.fail_handshake(cx, key, before))
     }
@@ -91,21 +94,24 @@ impl Manager {
         let reason = if reason == 0 { reason::CONSUMER } else { reason.into() };
         match self.cm(cx, key)? {
             Cm::Ib => self.ib_reject(cx, key, data, reason),
-            Cm::Iwarp | Cm::None => Err(Errno::NOSYS),
+            Cm::Iwarp => self.iwarp_reject(cx, key, data),
+            Cm::None => Err(Errno::NOSYS),
         }
     }
 
     pub fn disconnect(&mut self, cx: &mut Context, key: IdKey) -> Result<()> {
         match self.cm(cx, key)? {
             Cm::Ib => self.ib_disconnect(cx, key),
-            Cm::Iwarp | Cm::None => Err(Errno::INVAL),
+            Cm::Iwarp => self.iwarp_disconnect(cx, key),
+            Cm::None => Err(Errno::INVAL),
         }
     }
 
     pub fn notify(&mut self, cx: &mut Context, key: IdKey, event: u32) -> Result<()> {
         match self.cm(cx, key)? {
             Cm::Ib if event == IBV_EVENT_COMM_EST => self.ib_data_arrived(cx, key),
-            Cm::Ib | Cm::Iwarp | Cm::None => Err(Errno::INVAL),
+            Cm::Iwarp => self.iwarp_notify(key),
+            Cm::Ib | Cm::None => Err(Errno::INVAL),
         }
     }
 

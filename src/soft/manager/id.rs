@@ -6,15 +6,16 @@ use std::os::fd::RawFd;
 
 use slotmap::Key as _;
 
-use super::ib;
 use super::listener::Listener;
 use super::multicast::MembershipKey;
 use super::options::Options;
 use super::port_space::Binding;
+use super::{ib, iwarp};
 use crate::backend::verbs::{IBV_QPT_UD, ibv_qp_type};
 use crate::backend::{Address, PortSpace};
 use crate::soft::link::owner::Service;
 use crate::soft::route::{Far, Home};
+use crate::sys::tcp::Socket;
 use crate::sys::{Errno, Result};
 use crate::wire::mad::PathRecord;
 
@@ -78,6 +79,7 @@ pub enum Role {
     None,
     Listener(Box<Listener>),
     Ib(ib::Connection),
+    Iwarp(iwarp::Connection),
 }
 
 pub struct Id {
@@ -95,6 +97,8 @@ pub struct Id {
     pub source: Option<Address>,
     pub destination: Option<Address>,
     pub binding: Option<Binding>,
+    /// Holds its port among the host's TCP ports, until it listens or connects on an iWARP port.
+    pub tcp_port: Option<Socket>,
     pub home: Option<Home>,
     pub far: Option<Far>,
     pub path: Option<PathRecord>,
@@ -119,6 +123,7 @@ impl Id {
             source: None,
             destination: None,
             binding: None,
+            tcp_port: None,
             home: None,
             far: None,
             path: None,

@@ -14,6 +14,7 @@ use super::{Context, Manager};
 use crate::backend::verbs::ibv_qp_type;
 use crate::backend::{Address, Event, event};
 use crate::soft::link::owner::{Scope, Service};
+use crate::soft::link::tcp;
 use crate::soft::port::PortId;
 use crate::soft::reactor::Reactor;
 use crate::sys::{Errno, Result};
@@ -27,17 +28,19 @@ const OVERFLOW_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Listener {
     /// How many more connect requests the channel may show.
-    room: usize,
+    pub room: usize,
     /// Requests that came while there was no room, each with the time from which it may enter.
     /// Linux drops them and sees them again when they are retried, six seconds later.
     overflow: VecDeque<(Instant, Event)>,
     delay: Duration,
     /// What it has published in the directory.
     published: SmallVec<[(Service, Scope); 3]>,
+    /// Its socket, if it listens on an iWARP port.
+    pub tcp: Option<tcp::Key>,
 }
 
 impl Id {
-    fn listener(&mut self) -> Option<&mut Listener> {
+    pub(super) fn listener(&mut self) -> Option<&mut Listener> {
         if let Role::Listener(listener) = &mut self.role { Some(listener) } else { None }
     }
 
@@ -78,6 +81,7 @@ impl Manager {
             delay: if room.is_some() { OVERFLOW_DELAY } else { Duration::ZERO },
             overflow: VecDeque::new(),
             published: SmallVec::new(),
+            tcp: None,
         }));
         match self.listen_on_ports(cx, key) {
             Ok(()) => self.ids[key].enter(State::Listening),
@@ -99,8 +103,9 @@ impl Manager {
         for (_, cm) in ports {
             match cm {
                 Cm::Ib => self.publish(cx, key)?,
-                Cm::Iwarp | Cm::None if own.is_some() => return Err(Errno::NOSYS),
-                Cm::Iwarp | Cm::None => {}
+                Cm::Iwarp => self.iwarp_listen(cx, key)?,
+                Cm::None if own.is_some() => return Err(Errno::NOSYS),
+                Cm::None => {}
             }
         }
         Ok(())
@@ -181,6 +186,9 @@ impl Manager {
         for (service, scope) in listener.published {
             cx.base.directory.withdraw(service.listener_key(scope));
             self.listeners.remove(&(service, scope));
+        }
+        if let Some(link) = listener.tcp {
+            self.iwarp_stop_listening(cx, link);
         }
         self.timers.cancel(key);
         self.overflow -= listener.overflow.len();

@@ -12,6 +12,7 @@ mod dispatch;
 mod events;
 mod ib;
 mod id;
+mod iwarp;
 mod listener;
 mod multicast;
 mod options;
@@ -31,7 +32,7 @@ pub use self::id::IdKey;
 use self::id::{Id, Role, State};
 use self::multicast::{Membership, MembershipKey};
 use super::link::owner::{Scope, Service};
-use super::link::{Base, LinkEvent, Links};
+use super::link::{Base, LinkEvent, Links, tcp};
 use super::port::PortEvent;
 use super::reactor::Timers;
 use super::route::Neighbours;
@@ -66,6 +67,8 @@ pub struct Manager {
     timers: Timers<IdKey>,
 
     ib: ib::Agent,
+    /// Whose each of the TCP link's listeners and connections is.
+    iwarp_ids: FxHashMap<tcp::Key, IdKey>,
 }
 
 impl Manager {
@@ -117,7 +120,7 @@ impl Manager {
             LinkEvent::Mad(path, mad) => self.ib_receive(cx, path, &mad),
             LinkEvent::Unreachable(path, mad) => self.ib_undeliverable(cx, path, &mad),
             LinkEvent::PeerLost(node) => self.ib_peer_lost(cx, node),
-            LinkEvent::Iwarp(_) => {}
+            LinkEvent::Iwarp(event) => self.iwarp_event(cx, event),
         }
     }
 
@@ -172,10 +175,12 @@ impl Manager {
             Role::None => {}
             Role::Listener(listener) => self.stop_listening(cx, key, *listener),
             Role::Ib(connection) => self.ib_release(cx, &connection),
+            Role::Iwarp(connection) => self.iwarp_release(cx, connection),
         }
     }
 
     fn unbind(&mut self, cx: &mut Context, key: IdKey) {
+        self.ids[key].tcp_port = None;
         if let Some(binding) = self.ids[key].binding.take() {
             self.spaces.release(&mut cx.base.directory, binding);
         }

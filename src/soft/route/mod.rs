@@ -170,7 +170,8 @@ pub fn pkey_index(port: &Port, pkey: u16) -> Option<u16> {
     (0..).zip(port.pkeys).find(|&(_, own)| (own ^ pkey) & 0x7fff == 0).map(|(index, _)| index)
 }
 
-fn home_on(port: &Port, interface: u32, ip: IpAddr) -> Home {
+/// An address of `interface`, on a port that covers it.
+pub fn home_on(port: &Port, interface: u32, ip: IpAddr) -> Home {
     let gid = if port.caps.contains(PortCaps::ETH_AH) { ip.into() } else { default_gid(port) };
     Home { port: port.id, interface, gid, pkey: DEFAULT_PKEY }
 }
