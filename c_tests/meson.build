@@ -18,7 +18,10 @@ suites = {
     'verbs/completions.c', 'verbs/device.c', 'verbs/faults.c', 'verbs/memory.c',
     'verbs/qp_states.c', 'verbs/transfers.c', 'verbs/unreliable.c',
   ),
-  'added': files('added/arguments.c', 'added/ece_and_reasons.c', 'added/mixed.c', 'added/newer_calls.c'),
+  'added': files(
+    'added/arguments.c', 'added/ece_and_reasons.c', 'added/mistakes.c', 'added/mixed.c',
+    'added/newer_calls.c',
+  ),
 }
 
 run_suite = find_program('run')

@@ -1,5 +1,5 @@
 # What a compiler, a linker and a loader see of the library.
-foreach name : ['exports', 'headers', 'layouts', 'linking', 'guest']
+foreach name : ['example', 'exports', 'headers', 'layouts', 'linking', 'guest']
   test(
     name,
     find_program(name),

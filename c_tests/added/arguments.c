@@ -80,10 +80,9 @@ SCENARIO(null_argument, ANY)
 	INVALID(rdma_init_qp_attr(server.id, NULL, &mask));
 	INVALID(rdma_query_addrinfo(server.id, NULL));
 	ready(RDMA_PS_TCP);
-	INVALID(rdma_connect(client.id, &no_data));
-	MUST(!rdma_connect(client.id, PLAIN));
+	/* As in rdma-core, a length with no data behind it means none. */
+	MUST(!rdma_connect(client.id, &no_data));
 	expect(&listener, RDMA_CM_EVENT_CONNECT_REQUEST);
-	INVALID(rdma_reject(server.id, NULL, 8));
 	printf("%d calls checked\n", checked);
 	accepted(PLAIN);
 	exchange(&client, &server);

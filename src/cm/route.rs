@@ -2,8 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+use std::net::SocketAddr;
+
 use super::id::Locked;
-use super::{AddrInfo, CmId, device, ibacm};
+use super::{AddrInfo, CmId, device, ibacm, require};
 use crate::backend::cma::rdma_ib_option::RDMA_OPTION_IB_PATH;
 use crate::backend::cma::rdma_option_level::RDMA_OPTION_IB;
 use crate::backend::{Address, Attachment, Parts, PortCaps};
@@ -30,6 +32,8 @@ impl CmId {
     ) -> Result<()> {
         {
             let id = self.lock()?;
+            let bound = Address::load(&id.public.route.addr.src_storage);
+            require(names_its_link(to, from.or(bound.as_ref())) || id.device().is_ok())?;
             self.backend.resolve_addr(id.name()?, from, to, timeout_ms)?;
             to.store(&mut id.public.route.addr.dst_storage);
         }
@@ -65,6 +69,13 @@ impl CmId {
     pub fn destination(&self) -> Option<Address> {
         self.inspect(|id| Address::load(&id.route.addr.dst_storage)).ok()?
     }
+}
+
+/// A link-local address needs a scope or a source. The kernel would guess a link, and time out.
+fn names_its_link(to: &Address, from: Option<&Address>) -> bool {
+    let Address::Ip(SocketAddr::V6(to)) = to else { return true };
+    let has_source = matches!(from, Some(Address::Ip(from)) if !from.ip().is_unspecified());
+    !to.ip().is_unicast_link_local() || to.scope_id() != 0 || has_source
 }
 
 impl Locked<'_> {

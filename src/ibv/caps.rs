@@ -38,7 +38,9 @@ unsafe fn derive(context: *mut ibv_context, port: u8) -> Result<PortCaps> {
             (IBV_TRANSPORT_USNIC | IBV_TRANSPORT_USNIC_UDP, _) => PortCaps::PROT_USNIC,
             _ => PortCaps::empty(),
         };
-        caps.set(PortCaps::IB_GRH_REQUIRED, attr.flags & IBV_QPF_GRH_REQUIRED != 0);
+        // Verbs set the flag on RoCE too, where the protocol's own bit says it.
+        let needs_grh = attr.flags & IBV_QPF_GRH_REQUIRED != 0;
+        caps.set(PortCaps::IB_GRH_REQUIRED, needs_grh && caps.contains(PortCaps::PROT_IB));
         Ok(caps)
     }
 }
