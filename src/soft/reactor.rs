@@ -30,11 +30,12 @@ pub enum Owner {
     Shm,
     Udp,
     Tcp,
+    Status,
 }
 
 impl Owner {
-    const ALL: [Self; 6] =
-        [Self::Clock, Self::Network, Self::Host, Self::Shm, Self::Udp, Self::Tcp];
+    const ALL: [Self; 7] =
+        [Self::Clock, Self::Network, Self::Host, Self::Shm, Self::Udp, Self::Tcp, Self::Status];
 }
 
 /// Names a descriptor. `value` is the owner's to choose, below 2^56; a slot map key fits until its

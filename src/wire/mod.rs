@@ -5,6 +5,7 @@
 mod gid;
 pub mod iwarp;
 pub mod mad;
+pub mod pcapng;
 pub mod roce;
 
 pub use gid::Gid;

@@ -8,6 +8,7 @@ mod installation;
 mod launch;
 mod options;
 mod output;
+mod ps;
 mod route;
 mod self_test;
 
@@ -77,6 +78,13 @@ enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// List the listeners, connections and QPs of your processes on built-in devices
+    ///
+    /// It sees the processes of this network namespace.
+    Ps {
+        #[command(flatten)]
+        format: Format,
+    },
     /// Say which back end would be chosen and what is in the way, and make a real connection
     ///
     /// The exit status is 1 if there is a problem.
@@ -107,6 +115,7 @@ fn run(command: Command) -> Result<ExitCode> {
             options.apply()?;
             format.print(&route::resolve(&address, from.as_deref())?)
         }
+        Command::Ps { format } => format.print(&ps::list()?),
         Command::Doctor { options, format } => {
             let report = doctor::examine(&options);
             format.print(&report)?;

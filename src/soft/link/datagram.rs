@@ -5,6 +5,7 @@
 use super::owner::{self, Owner};
 use super::{Base, LinkEvent, Links};
 use crate::proto::work::{Ending, Queues};
+use crate::soft::capture::{self, Direction};
 use crate::soft::directory::{Key, Node, Table};
 use crate::soft::port::Path;
 use crate::soft::verbs::{Datagram, MULTICAST_QPN, QpKey};
@@ -84,7 +85,10 @@ impl Links {
             Owner::Node(node) => node,
             // Any process can say that nobody listens.
             Owner::Nobody => base.directory.node(),
-            Owner::Everyone => return self.shm.broadcast(base, &mad_along(path), bytes),
+            Owner::Everyone => {
+                capture::mad(Direction::Sent, &base.ports[path.port], path, bytes);
+                return self.shm.broadcast(base, &mad_along(path), bytes);
+            }
         };
         self.send_mad_to(base, node, path, bytes);
     }
@@ -97,6 +101,7 @@ impl Links {
         path: &Path,
         bytes: &[u8; mad::SIZE],
     ) {
+        capture::mad(Direction::Sent, &base.ports[path.port], path, bytes);
         // A shortage passes, and the CM tries again.
         if base.ports[path.port].active
             && let Err(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET | Errno::PROTONOSUPPORT) =

@@ -53,6 +53,7 @@ impl Manager {
         ece: Ece,
     ) -> Result<()> {
         self.ids[key].expect(State::RouteResolved)?;
+        self.ids[key].qpn = Some(param.qp_num);
         match self.cm(cx, key)? {
             Cm::Ib => self.ib_connect(cx, key, param, ece),
             Cm::Iwarp => self.iwarp_connect(cx, key, param),
@@ -71,6 +72,7 @@ impl Manager {
         self.ids[key].expect(State::Connection)?;
         let cm = self.cm(cx, key)?;
         let before = self.ids[key].uid.replace(uid);
+        self.ids[key].qpn = Some(param.qp_num);
         log::debug!("{key}: accepting as id {uid}");
         let accepted = match cm {
             Cm::Ib => self.ib_accept(cx, key, param, ece),

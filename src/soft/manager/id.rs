@@ -102,6 +102,8 @@ pub struct Id {
     pub home: Option<Home>,
     pub far: Option<Far>,
     pub path: Option<PathRecord>,
+    /// The QP that was named to connect or accept.
+    pub qpn: Option<u32>,
     pub memberships: Vec<MembershipKey>,
 
     /// The places of its events in its channel's queue, oldest first.
@@ -127,6 +129,7 @@ impl Id {
             home: None,
             far: None,
             path: None,
+            qpn: None,
             memberships: Vec::new(),
             waiting: VecDeque::new(),
             handed_out: 0,

@@ -19,6 +19,7 @@ mod options;
 mod policy;
 mod port_space;
 mod resolve;
+mod summary;
 
 use std::os::fd::RawFd;
 use std::time::Instant;
@@ -31,6 +32,7 @@ use self::events::{Queued, plain};
 pub use self::id::IdKey;
 use self::id::{Id, Role, State};
 use self::multicast::{Membership, MembershipKey};
+use super::fault::MessageFaults;
 use super::link::owner::{Scope, Service};
 use super::link::{Base, LinkEvent, Links, tcp};
 use super::port::PortEvent;
@@ -67,6 +69,7 @@ pub struct Manager {
     timers: Timers<IdKey>,
 
     ib: ib::Agent,
+    faults: MessageFaults,
     /// Whose each of the TCP link's listeners and connections is.
     iwarp_ids: FxHashMap<tcp::Key, IdKey>,
 }

@@ -7,11 +7,13 @@ use std::time::Instant;
 use super::attention::Attention;
 use super::backoff::Backoff;
 use crate::settings::Settings;
+use crate::soft::capture;
 use crate::soft::directory::Directory;
 use crate::soft::link::{Base, Links};
 use crate::soft::manager::{Context, Manager};
 use crate::soft::port::Ports;
 use crate::soft::reactor::{Owner, Reactor, Ready};
+use crate::soft::status::Status;
 use crate::soft::verbs::{QpKey, Verbs};
 use crate::sys::Result;
 use crate::sys::random::Random;
@@ -23,6 +25,10 @@ pub struct Engine {
     pub base: Base,
     pub links: Links,
     pub manager: Manager,
+    /// Absent if its socket could not be made, which only `wirecm ps` would notice.
+    status: Option<Status>,
+    /// When `WIRECM_FAULT` has the devices removed.
+    removal: Option<Instant>,
     pub(super) attention: Attention,
     pub(super) spins: Backoff,
     /// How many threads are spinning on the rings. The last to leave hands them on.
@@ -37,13 +43,20 @@ pub struct Engine {
 
 impl Engine {
     pub(super) fn new(settings: &'static Settings) -> Result<Self> {
+        settings.capture.as_deref().map(capture::start).transpose()?;
         let (reactor, mut random) = (Reactor::new()?, Random::default());
         let (directory, door) = Directory::join(&mut random)?;
         let ports = Ports::new(&reactor, &settings.devices)?;
         let mut base =
             Base { settings, reactor, directory, ports, verbs: Verbs::default(), random };
+        let removal = settings.faults.remove.map(|after| Instant::now() + after);
+        removal.inspect(|&time| base.reactor.wake_by(time));
         Ok(Self {
             links: Links::new(&mut base, door)?,
+            status: Status::new(&base)
+                .inspect_err(|errno| log::info!("no status socket: {errno}"))
+                .ok(),
+            removal,
             base,
             manager: Manager::default(),
             attention: Attention::new(Instant::now()),
@@ -163,6 +176,10 @@ impl Engine {
             match token.owner {
                 Owner::Clock => alarm = true,
                 Owner::Network => worked |= self.serve_network(),
+                Owner::Status => self
+                    .status
+                    .iter()
+                    .for_each(|status| status.handle_ready(&self.base, &self.manager)),
                 Owner::Host => self.base.ports.refresh(),
                 _ => self.links.handle_ready(&mut self.base, token, flags),
             }
@@ -187,9 +204,19 @@ impl Engine {
         if let Some(tick) = self.attention.next_tick() {
             self.base.reactor.wake_by(tick);
         }
+        self.remove_devices_if_due(now);
         self.links.handle_timeout(&mut self.base, now);
         self.manage(|manager, cx| manager.handle_timeout(cx, now));
         self.pass_events();
+    }
+
+    fn remove_devices_if_due(&mut self, now: Instant) {
+        if self.removal.take_if(|time| *time <= now).is_some() {
+            log::info!("fault: removing the devices");
+            let ports = &mut self.base.ports;
+            (0..ports.devices().len()).for_each(|device| ports.remove_device(device as u8));
+        }
+        self.removal.inspect(|&time| self.base.reactor.wake_by(time));
     }
 
     /// Serves the network sockets that are ready. Returns whether any was.

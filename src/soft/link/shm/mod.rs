@@ -23,6 +23,7 @@ use self::peers::Peer;
 use self::record::{Envelope, Record, kind};
 use self::ring::{Corrupt, MAX_PAYLOAD};
 use super::{Base, LinkEvent};
+use crate::soft::capture::{self, Direction};
 use crate::soft::directory::{Directory, Node, QP_INDEX_BITS};
 use crate::soft::reactor::Timers;
 use crate::soft::verbs::{Datagram, QpKey};
@@ -303,6 +304,12 @@ fn receive_datagram(
         if datagram.destination_qpn != mad::QPN {
             base.verbs.receive_datagram(&datagram, payload);
         } else if let (mad::QKEY, Ok(message)) = (datagram.qkey, payload.try_into()) {
+            capture::mad(
+                Direction::Received,
+                &base.ports[datagram.path.port],
+                &datagram.path,
+                payload,
+            );
             events.push_back(LinkEvent::Mad(datagram.path, message));
         }
     }

@@ -7,6 +7,7 @@ use super::buffers::Buffer;
 use super::{Change, Endpoint, Event, Key, PATIENCE, Shared};
 use crate::proto::mpa::{self, Depths, Offer};
 use crate::proto::rdmap::{End, MIN_ROOM, Stream};
+use crate::soft::capture::Tap;
 use crate::soft::link::Base;
 use crate::soft::reactor::{EventFlags, Owner};
 use crate::soft::verbs::QpKey;
@@ -45,12 +46,13 @@ pub struct Connection {
     /// What TCP has not yet taken.
     output: Buffer,
     awaits_room: bool,
+    tap: Tap,
 }
 
 impl Connection {
     pub fn new(key: Key, socket: Socket, phase: Phase) -> Self {
         let (input, output) = Default::default();
-        Self { key, socket, phase, input, output, awaits_room: false }
+        Self { key, socket, phase, input, output, awaits_room: false, tap: Tap::default() }
     }
 
     pub fn receive(&mut self, base: &mut Base, shared: &mut Shared) -> Result<()> {
@@ -71,6 +73,7 @@ impl Connection {
         for _ in 0..BURST {
             let room = input.room();
             let (len, most) = (self.socket.receive(room)?, room.len());
+            self.tap.received(&self.socket, &room[..len]);
             input.commit(len);
             // Each step may begin another phase, to which the remaining bytes belong.
             while !input.is_empty() {
@@ -116,7 +119,7 @@ impl Connection {
             if self.output.is_empty() {
                 break;
             }
-            match self.socket.send(self.output.filled()) {
+            match self.tap.send(&self.socket, self.output.filled()) {
                 Ok(len) => self.output.consume(len),
                 // The socket is now readable, and the peer's last words come before the error.
                 Err(_) if matches!(self.phase, Phase::Open(_)) => {}

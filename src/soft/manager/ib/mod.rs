@@ -50,7 +50,7 @@ impl ib_cm::Peer for Peer {
 /// An id's connection or SIDR exchange.
 pub struct Connection {
     /// The communication id.
-    exchange: u32,
+    pub(super) exchange: u32,
     watched: bool,
     terms: Terms,
 }
@@ -174,6 +174,9 @@ impl Manager {
     fn ib_flush(&mut self, cx: &mut Context) {
         loop {
             if let Some((key, peer, mad)) = self.ib.poll_transmit() {
+                if self.faults.drops(&cx.base.settings.faults, &mad.message) {
+                    continue;
+                }
                 match key {
                     Some(key) => log::debug!("{key}: sent {}", mad.message),
                     None => log::debug!("sent {} to {}", mad.message, peer.path.destination),

@@ -1,0 +1,109 @@
+//! Answers `wirecm ps`: what this process listens on and is connected to.
+//!
+//! The question is a connection to an abstract socket, from a process of the same user. The answer
+//! is a memory file passed over it, so no reader can hold this process up. The file has a line for
+//! each id and each QP: a word, then `name=value` fields, all separated by tabs.
+
+#![forbid(unsafe_code)]
+
+use std::fmt::{self, Write};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::net::{self, SocketAddrUnix};
+
+use super::link::Base;
+use super::manager::Manager;
+use super::port::{PortId, Ports};
+use super::reactor::{EventFlags, Owner, Token};
+use super::verbs::{Attributes, Carrier, Counters, QpKind};
+use crate::sys::{Errno, Fd, Result, unix};
+
+/// The socket's name is this and the process's node.
+pub const SOCKET_PREFIX: &str = "wirecm/status/";
+
+const BACKLOG: i32 = 16;
+
+pub struct Status(Fd);
+
+impl Status {
+    pub fn new(base: &Base) -> Result<Self> {
+        let name = format!("{SOCKET_PREFIX}{}", base.directory.node().number());
+        let socket = unix::socket()?;
+        net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+        net::listen(&socket, BACKLOG)?;
+        // Edge-triggered, so that a process with no descriptor to spare does not spin.
+        base.reactor.watch(
+            &socket,
+            Token::new(Owner::Status, 0),
+            EventFlags::IN | EventFlags::ET,
+        )?;
+        Ok(Self(socket))
+    }
+
+    pub fn handle_ready(&self, base: &Base, manager: &Manager) {
+        for _ in 0..=BACKLOG {
+            let Ok(asker) = unix::accept(&self.0) else { return };
+            if let Err(errno) = answer(&asker, base, manager) {
+                log::debug!("a status query goes unanswered: {errno}");
+            }
+        }
+    }
+}
+
+fn answer(asker: &Fd, base: &Base, manager: &Manager) -> Result<()> {
+    if unix::credentials(asker)?.uid != rustix::process::geteuid().as_raw() {
+        return Err(Errno::ACCESS);
+    }
+    let mut text = String::new();
+    describe(&mut text, base, manager).map_err(|_| Errno::IO)?;
+    let file = Fd::open(|| memfd_create("wirecm-status", MemfdFlags::CLOEXEC))?;
+    if rustix::io::pwrite(&file, text.as_bytes(), 0)? < text.len() {
+        return Err(Errno::NOMEM);
+    }
+    unix::send_descriptor(asker, &[0], &file)
+}
+
+fn describe(out: &mut String, base: &Base, manager: &Manager) -> fmt::Result {
+    for id in manager.summaries(&base.verbs) {
+        let space = format!("{:?}", id.space).to_uppercase();
+        write!(out, "id\tstate={}\tspace={space}", id.state)?;
+        id.port.iter().try_for_each(|&port| write_port(out, &base.ports, port))?;
+        id.source.iter().try_for_each(|address| write!(out, "\tlocal={address}"))?;
+        id.destination.iter().try_for_each(|address| write!(out, "\tpeer={address}"))?;
+        id.qpn.iter().try_for_each(|qpn| write!(out, "\tqpn={qpn}"))?;
+        writeln!(out)?;
+    }
+    base.verbs.qps().try_for_each(|(qp, carrier, counters)| {
+        write_qp(out, qp, carrier, counters)?;
+        write_port(out, &base.ports, qp.port)?;
+        writeln!(out)
+    })
+}
+
+fn write_port(out: &mut String, ports: &Ports, port: PortId) -> fmt::Result {
+    write!(out, "\tdevice={}\tport={}", ports.devices()[usize::from(port.device)].name, port.number)
+}
+
+fn write_qp(
+    out: &mut String,
+    qp: &Attributes,
+    carrier: Carrier,
+    counters: Counters,
+) -> fmt::Result {
+    const STATES: [&str; 7] = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
+    let kind = match qp.kind {
+        QpKind::Rc => "RC",
+        QpKind::Uc => "UC",
+        QpKind::Ud => "UD",
+    };
+    write!(out, "qp\tqpn={}\ttype={kind}\tstate={}", qp.qpn, STATES[qp.state() as usize])?;
+    match carrier {
+        Carrier::None => {}
+        Carrier::Shm => write!(out, "\tlink=shm\tpeer_qpn={}", qp.attr.dest_qp_num)?,
+        Carrier::Udp => write!(out, "\tlink=udp\tpeer_qpn={}", qp.attr.dest_qp_num)?,
+        Carrier::Tcp => write!(out, "\tlink=tcp")?,
+    }
+    let Counters { sent, sent_bytes, received, received_bytes } = counters;
+    write!(out, "\tsends={sent}\tsent_bytes={sent_bytes}")?;
+    write!(out, "\treceives={received}\treceived_bytes={received_bytes}")
+}
