@@ -19,13 +19,16 @@ impl Sender {
 
     /// Writes the next packet and returns its length. A request completes with its last packet.
     pub fn poll_transmit(&mut self, queues: &mut impl Queues, buffer: &mut [u8]) -> Option<usize> {
+        if queues.outstanding() == 0 {
+            // The last request has completed, or failed part of the way through.
+            self.sent = 0;
+        }
         let request = queues.request(0).or_else(|| queues.issue())?;
         let segment = Segment { index: 0, number: self.sent, psn: self.psn, ack_request: false };
         let len = self.framing.emit(queues, &request, segment, buffer).ok()?;
         self.psn = (self.psn + 1) & MASK_24;
         self.sent += 1;
         if self.sent == self.framing.packets(request.len) {
-            self.sent = 0;
             queues.complete();
         }
         Some(len)

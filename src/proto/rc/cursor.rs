@@ -7,7 +7,7 @@ use crate::proto::segment::Framing;
 use crate::proto::work::{Queues, Request};
 
 /// A READ is asked for this many bytes at a time, so that the window paces its responses too.
-const READ_CHUNK: u32 = 128 << 10;
+const READ_CHUNK: u32 = 64 << 10;
 /// And for no more packets than this, which matters at small MTUs.
 const READ_CHUNK_PACKETS: u32 = 64;
 

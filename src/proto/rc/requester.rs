@@ -91,6 +91,13 @@ impl Requester {
         }
     }
 
+    /// Takes new timeouts and limits. The sequence goes on from where it is.
+    pub fn reconfigure(&mut self, config: RequesterConfig) {
+        self.config = config;
+        self.rnr_retries_left = config.rnr_retry;
+        self.watchdog.reconfigure(config.ack_timeout, config.retry_count);
+    }
+
     /// Caps the packets on their way, READ responses included.
     pub fn limit_window(&mut self, packets: u32) {
         self.window.set_ceiling(packets);

@@ -46,6 +46,10 @@ impl Watchdog {
         }
     }
 
+    pub fn reconfigure(&mut self, timeout: Option<Duration>, retries: u8) {
+        (self.timeout, self.retries, self.retries_left) = (timeout, retries, retries);
+    }
+
     fn start(&mut self, now: Instant) {
         self.since = Some(now);
         self.probe_after = match self.round_trip {

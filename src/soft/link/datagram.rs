@@ -32,10 +32,18 @@ fn mad_along(path: &Path) -> Datagram {
 
 impl Links {
     pub(super) fn transmit_datagrams(&mut self, base: &mut Base, key: QpKey) {
+        self.carry_datagrams(base, key);
+        self.with_udp(|udp, _| udp.flush(base));
+    }
+
+    fn carry_datagrams(&mut self, base: &mut Base, key: QpKey) {
         let mut buffer = [0; MAX_MTU];
         while let Some((datagram, len)) = base.verbs.next_datagram(key, &base.ports) {
             let nodes = self.local_receivers(base, &datagram);
-            if nodes.iter().any(|&node| self.shm.hold(base, node, key)) {
+            let remote = self.udp.is_some() && self.crosses_network(base, &datagram.path);
+            if nodes.iter().any(|&node| self.shm.hold(base, node, key))
+                || remote && self.udp.as_mut().is_some_and(|udp| udp.hold(key))
+            {
                 return;
             }
             let (payload, Some(mut qp)) = (&mut buffer[..len], base.verbs.queues(key)) else {
@@ -45,11 +53,18 @@ impl Links {
                 return;
             }
             qp.complete();
+            if remote {
+                self.with_udp(|udp, _| udp.send_datagram(base, &datagram, payload));
+            }
             for node in nodes {
                 // A datagram to a process that has gone is simply lost.
                 let _ = self.shm.send_datagram(base, node, &datagram, payload);
             }
         }
+    }
+
+    fn crosses_network(&self, base: &Base, path: &Path) -> bool {
+        base.ports[path.port].active && !self.shares_memory(base, path)
     }
 
     /// The processes that get a datagram through shared memory.
@@ -74,7 +89,12 @@ impl Links {
 
     /// Sends a CM message to the process that it is for, here or across the network.
     pub fn send_mad(&mut self, base: &mut Base, path: &Path, bytes: &[u8; mad::SIZE]) {
-        if base.ports[path.port].active && self.shares_memory(base, path) {
+        if self.crosses_network(base, path) {
+            self.with_udp(|udp, _| {
+                udp.send_datagram(base, &mad_along(path), bytes);
+                udp.flush(base);
+            });
+        } else if base.ports[path.port].active {
             self.send_local_mad(base, path, bytes);
         }
     }
@@ -111,13 +131,20 @@ impl Links {
         }
     }
 
-    pub(super) fn join(&mut self, base: &mut Base, group: Gid) {
+    pub(super) fn join(&mut self, base: &mut Base, device: u8, group: Gid) {
+        let ports = base.ports.ports().map(|port| port.id).filter(|port| port.device == device);
+        for port in ports.collect::<Vec<_>>() {
+            // A failure has been logged.
+            let _ = self.welcome_network(base, port);
+        }
+        self.with_udp(|udp, _| udp.memberships.join(&base.ports, device, group));
         if let Err(errno) = base.directory.publish(group_key(group)) {
             log::error!("other processes cannot be told that this one has joined {group}: {errno}");
         }
     }
 
-    pub(super) fn leave(&mut self, base: &mut Base, group: Gid) {
+    pub(super) fn leave(&mut self, base: &mut Base, device: u8, group: Gid) {
+        self.with_udp(|udp, _| udp.memberships.leave(device, group));
         base.directory.withdraw(group_key(group));
     }
 }

@@ -1,20 +1,22 @@
 //! The links that carry operations, and the choice among them.
 
 mod datagram;
+mod network;
 pub mod owner;
 pub mod shm;
 pub mod tcp;
+mod udp;
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
 use self::shm::Shm;
 use self::tcp::Tcp;
+use self::udp::Udp;
 use super::directory::{Directory, Node};
 use super::port::{Path, Ports};
 use super::reactor::{EventFlags, Owner, Reactor, Token};
 use super::verbs::{Carrier, QpEvent, QpKey, QpKind, Verbs};
-use crate::backend::PortCaps;
 use crate::settings::Settings;
 use crate::sys::random::Random;
 use crate::sys::{Fd, Result};
@@ -45,18 +47,26 @@ pub enum LinkEvent {
 pub struct Links {
     pub shm: Shm,
     pub tcp: Tcp,
+    /// Made when something first needs the network.
+    udp: Option<Box<Udp>>,
+    warned_of_network: bool,
     events: VecDeque<LinkEvent>,
 }
 
 impl Links {
     pub fn new(base: &mut Base, door: Fd) -> Result<Self> {
-        Ok(Self { shm: Shm::new(base, door)?, tcp: Tcp::default(), events: VecDeque::new() })
+        Ok(Self {
+            shm: Shm::new(base, door)?,
+            tcp: Tcp::default(),
+            udp: None,
+            warned_of_network: false,
+            events: VecDeque::new(),
+        })
     }
 
     /// Whether packets along a path go through shared memory.
     pub fn shares_memory(&self, base: &Base, path: &Path) -> bool {
-        let has_network = base.ports[path.port].caps.contains(PortCaps::PROT_ROCE_UDP_ENCAP);
-        !has_network || (base.settings.shm && base.ports.is_local(path))
+        !network::is_networked(base, path.port) || (base.settings.shm && base.ports.is_local(path))
     }
 
     /// Sends what has been posted to a QP.
@@ -66,28 +76,34 @@ impl Links {
         match qp.carrier() {
             Carrier::Shm => self.shm.transmit(base, key),
             Carrier::Tcp => self.tcp.transmit(base, key),
+            Carrier::Udp => self.with_udp(|udp, _| udp.transmit(base, key)),
             Carrier::None if qp.attributes().kind == QpKind::Ud => {
                 self.transmit_datagrams(base, key)
             }
-            Carrier::None | Carrier::Udp => {}
+            Carrier::None => {}
         }
     }
 
     pub fn handle_qp_event(&mut self, base: &mut Base, event: QpEvent) {
         match event {
             QpEvent::Receiving(key) => self.adopt(base, key),
-            QpEvent::Sending(key) => self.transmit(base, key),
+            QpEvent::Sending(key) => {
+                self.with_udp(|udp, _| udp.on_qp_sending(base, key));
+                self.transmit(base, key);
+            }
             QpEvent::Stopped(key, Carrier::Shm) => self.shm.on_qp_stopped(key),
             QpEvent::Stopped(key, Carrier::Tcp) => self.tcp.on_qp_stopped(base, key),
-            QpEvent::Stopped(_, Carrier::None | Carrier::Udp) => {}
-            QpEvent::Attached { group, .. } => self.join(base, group),
-            QpEvent::Detached { group, .. } => self.leave(base, group),
+            QpEvent::Stopped(key, Carrier::Udp) => self.with_udp(|udp, _| udp.on_qp_stopped(key)),
+            QpEvent::Stopped(_, Carrier::None) => {}
+            QpEvent::Attached { device, group } => self.join(base, device, group),
+            QpEvent::Detached { device, group } => self.leave(base, device, group),
         }
     }
 
     pub fn handle_ready(&mut self, base: &mut Base, token: Token, flags: EventFlags) {
         match token.owner {
             Owner::Shm => self.shm.handle_ready(base, token.value, flags),
+            Owner::Udp => self.with_udp(|udp, shm| udp.handle_ready(base, shm, token.value)),
             Owner::Tcp => self.tcp.handle_ready(base, token.value, flags),
             _ => {}
         }
@@ -95,16 +111,24 @@ impl Links {
 
     pub fn handle_timeout(&mut self, base: &mut Base, now: Instant) {
         self.shm.handle_timeout(base, now);
+        self.with_udp(|udp, shm| udp.handle_timeout(base, shm, now));
         self.tcp.handle_timeout(base, now);
     }
 
     /// Finishes what one link has left for another, and gives the next event for the manager.
     #[inline]
     pub fn poll_event(&mut self, base: &mut Base) -> Option<LinkEvent> {
-        while let Some(key) = self.shm.poll_released() {
+        while let Some(key) =
+            self.shm.poll_released().or_else(|| self.udp.as_mut()?.poll_released())
+        {
             self.transmit_datagrams(base, key);
         }
+        self.with_udp(|udp, shm| udp.receive_forwarded(base, shm));
         let event = self.shm.poll_event().or_else(|| self.events.pop_front());
+        if let Some(LinkEvent::PeerLost(_)) = event {
+            self.with_udp(|udp, _| udp.on_death(base));
+        }
+        let event = event.or_else(|| self.udp.as_mut()?.poll_event());
         event.or_else(|| self.tcp.poll_event().map(LinkEvent::Iwarp))
     }
 
@@ -113,8 +137,24 @@ impl Links {
         let Some(attributes) = base.verbs.attributes(key).filter(|qp| qp.is_receiving()) else {
             return;
         };
-        if attributes.kind != QpKind::Ud && self.shares_memory(base, &attributes.path) {
+        if attributes.kind == QpKind::Ud {
+            // A failure has been logged, and the program meets it again in its address handles.
+            let port = attributes.port;
+            let _ = self.welcome_network(base, port);
+            self.with_udp(|udp, _| udp.adopt(base, key));
+        } else if self.shares_memory(base, &attributes.path) {
             self.shm.adopt(base, key);
+        } else if let Ok(udp) = self.need_network(base) {
+            udp.adopt(base, key);
+        } else {
+            base.verbs.stop_qp(key);
+        }
+    }
+
+    #[inline]
+    fn with_udp(&mut self, call: impl FnOnce(&mut Udp, &mut Shm)) {
+        if let Some(udp) = &mut self.udp {
+            call(udp, &mut self.shm);
         }
     }
 }

@@ -54,6 +54,17 @@ impl Service {
         space << 16 | u64::from(self.port)
     }
 
+    /// Every service that some process of the namespace listens for, in order.
+    pub fn listeners(directory: &Directory) -> impl Iterator<Item = (Self, Node)> + use<> {
+        let rows = directory.find_in(Key(Table::Listener, 0), 1 << Key::PUBLISHED_BITS);
+        rows.into_iter().filter_map(|(row, node)| {
+            let index = row >> SCOPE_BITS;
+            let spaces = [PortSpace::Ipoib, PortSpace::Tcp, PortSpace::Udp, PortSpace::Ib];
+            let mut services = spaces.into_iter().map(|space| Self { space, port: index as u16 });
+            Some((services.find(|service| service.index() == index)?, node))
+        })
+    }
+
     /// Where the process that listens for `scope` publishes itself.
     pub fn listener_key(self, scope: Scope) -> Key {
         let row = match scope {

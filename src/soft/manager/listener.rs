@@ -100,9 +100,12 @@ impl Manager {
             .filter(|port| own.is_none_or(|own| own == port.id))
             .map(|port| (port.id, Cm::of(port.caps)))
             .collect();
-        for (_, cm) in ports {
+        for (port, cm) in ports {
             match cm {
-                Cm::Ib => self.publish(cx, key)?,
+                Cm::Ib => {
+                    self.publish(cx, key)?;
+                    cx.links.listen(cx.base, port, self.ids[key].is_host_only())?;
+                }
                 Cm::Iwarp => self.iwarp_listen(cx, key)?,
                 Cm::None if own.is_some() => return Err(Errno::NOSYS),
                 Cm::None => {}

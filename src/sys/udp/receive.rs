@@ -12,6 +12,8 @@ use crate::sys::{Errno, Result};
 /// The kernel may join a run of datagrams into one of up to this size.
 const SLOT_LEN: usize = 1 << 16;
 const SLOTS: usize = 16;
+/// While arrivals are long, a batch is kept small enough for the processor's cache.
+const SLOTS_IN_CACHE: usize = 4;
 
 type Name = [u8; size_of::<libc::sockaddr_in6>()];
 
@@ -86,10 +88,11 @@ impl Default for Inbox {
 }
 
 impl Inbox {
-    /// Replaces the batch with up to `most` arrivals, and says whether there were that many.
-    pub fn fill(&mut self, socket: &Socket, most: usize) -> Result<bool> {
+    /// Replaces the batch, and says whether more may be waiting.
+    pub fn fill(&mut self, socket: &Socket) -> Result<bool> {
+        let long = self.slots[0].len > SLOT_LEN / 4;
+        let most = if long { SLOTS_IN_CACHE } else { SLOTS };
         self.filled = 0;
-        let most = most.min(SLOTS);
         let mut chunks = self.bytes.chunks_exact_mut(SLOT_LEN);
         let mut data = [(); SLOTS].map(|()| iovec(chunks.next().unwrap_or_default()));
         let mut pairs = self.slots.iter_mut().zip(&mut data);

@@ -15,13 +15,6 @@ pub use packet::{BTH_LEN, MAX_PACKET_LEN, Malformed, Packet};
 /// The UDP destination port of every packet.
 pub const PORT: u16 = 4791;
 
-/// The QP that management datagrams are sent to and from, and its Q_Key.
-pub const MANAGEMENT_QPN: u32 = 1;
-pub const MANAGEMENT_QKEY: u32 = 0x8001_0000;
-
-/// The destination QP of a multicast packet.
-pub const MULTICAST_QPN: u32 = 0xFF_FFFF;
-
 /// Full membership of the default partition, the only one that a RoCE port has.
 pub const DEFAULT_PKEY: u16 = 0xFFFF;
 

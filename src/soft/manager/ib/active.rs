@@ -43,6 +43,7 @@ impl Manager {
         }
         // The peer's GID is what it is known by, so a MAD has one even within a subnet.
         let path = Path { global: true, ..route::vector(&base.ports, &home, &record) };
+        cx.links.prepare(base, &path)?;
         let terms = Terms {
             service_id: id.service_id(),
             receive_psn: base.random.below(PSN_COUNT),
