@@ -4,9 +4,10 @@
 //! says so in the ring, and is woken through a socket.
 
 mod connection;
+mod medium;
 mod outlet;
 mod peers;
-mod record;
+pub mod record;
 mod requester;
 mod responder;
 mod ring;
@@ -19,9 +20,10 @@ use slotmap::SecondaryMap;
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::connection::{Arrival, Connection};
+use self::medium::MAX_PAYLOAD;
 use self::peers::Peer;
 use self::record::{Envelope, Record, kind};
-use self::ring::{Corrupt, MAX_PAYLOAD};
+use self::ring::Corrupt;
 use super::{Base, LinkEvent};
 use crate::soft::capture::{self, Direction};
 use crate::soft::directory::{Directory, Node, QP_INDEX_BITS};
@@ -278,8 +280,7 @@ impl Shm {
                 Ok(record.len as usize)
             });
             let Some(len) = read.transpose()? else { break };
-            if inlet.ring.should_release()
-                && inlet.ring.release()
+            if inlet.ring.release()
                 && let Some(socket) = &inlet.socket
             {
                 unix::ring(socket);

@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 
+use super::medium::Medium;
 use super::record::Record;
 use super::ring::Writer;
 use crate::soft::verbs::QpKey;
@@ -28,7 +29,8 @@ pub struct Outlet {
 }
 
 impl Outlet {
-    pub fn new(ring: Writer, socket: Option<Fd>) -> Self {
+    pub fn new(medium: Medium, socket: Option<Fd>) -> Self {
+        let ring = Writer::new(medium);
         let (backlog, waiting) = (VecDeque::new(), VecDeque::new());
         Self {
             ring,

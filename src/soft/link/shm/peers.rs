@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::medium::Medium;
 use super::outlet::Outlet;
 use super::record::VERSION;
-use super::ring::{Reader, Writer};
+use super::ring::Reader;
 use super::{Shm, Timer};
 use crate::soft::directory::{Directory, Key, Node, Table};
 use crate::soft::link::{Base, LinkEvent};
@@ -107,20 +108,20 @@ impl Shm {
     fn connect(&mut self, base: &mut Base, node: Node) -> Result<usize> {
         let own = base.directory.node();
         if node == own {
-            let (ring, memory) = Writer::create()?;
-            let inlet = Inlet { ring: Reader::attach(&memory)?, socket: None };
-            return Ok(self.add(node, Outlet::new(ring, None), Some(inlet)));
+            let (medium, memory) = Medium::create()?;
+            let inlet = Inlet { ring: Reader::new(Medium::attach(&memory)?), socket: None };
+            return Ok(self.add(node, Outlet::new(medium, None), Some(inlet)));
         }
         let socket = unix::connect(&node.address())?;
         if !is_compatible(&base.directory, node) {
             self.complain(node);
             return Err(Errno::PROTONOSUPPORT);
         }
-        let (ring, memory) = Writer::create()?;
+        let (medium, memory) = Medium::create()?;
         let greeting = Greeting { magic: MAGIC, version: VERSION, node: own.number() };
         unix::send_descriptor(&socket, greeting.as_bytes(), &memory)?;
         base.reactor.watch(&socket, Source::Outlet(node).token(), EventFlags::IN)?;
-        Ok(self.add(node, Outlet::new(ring, Some(socket)), None))
+        Ok(self.add(node, Outlet::new(medium, Some(socket)), None))
     }
 
     fn complain(&mut self, node: Node) {
@@ -211,7 +212,7 @@ impl Shm {
         {
             return Err(Errno::PROTO);
         }
-        let ring = Reader::attach(&memory)?;
+        let ring = Reader::new(Medium::attach(&memory)?);
         drop(memory);
         match self.reach(base, node) {
             Ok(place) => {
@@ -226,7 +227,7 @@ impl Shm {
             }
             // It has ended already. What it wrote is still delivered; answers go nowhere.
             Err(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET | Errno::PROTONOSUPPORT) => {
-                _ = self.add(node, Outlet::new(Writer::create()?.0, None), None);
+                _ = self.add(node, Outlet::new(Medium::create()?.0, None), None);
             }
             Err(errno) => return Err(errno),
         }

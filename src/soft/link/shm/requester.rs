@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
+use super::medium::MAX_PAYLOAD;
 use super::outlet::Outlet;
 use super::record::{FAILURES, Record, flag, kind};
-use super::ring::MAX_PAYLOAD;
 use crate::proto::timing::{RNR_RETRY_FOREVER, ack_timeout, rnr_delay};
 use crate::proto::work::{Atomic, Failure, Op, Queues, Request};
 use crate::soft::verbs::{ActiveQp, MASK_24, QpKind};

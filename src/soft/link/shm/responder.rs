@@ -7,9 +7,9 @@ use std::convert::Infallible;
 
 use zerocopy::FromBytes;
 
+use super::medium::MAX_PAYLOAD;
 use super::outlet::Outlet;
 use super::record::{FAILURES, Record, flag, kind};
-use super::ring::MAX_PAYLOAD;
 use crate::proto::work::{Atomic, Piece, Queues, Refusal, Remote};
 use crate::soft::verbs::limits::MAX_RD_ATOMIC;
 use crate::soft::verbs::{ActiveQp, MASK_24, QpKind};
