@@ -3,6 +3,7 @@
 //! `ibv::NAME` takes the arguments of `ibv_NAME` and returns a `Result`; `ibv::raw::NAME` returns
 //! what C would see.
 
+mod builtin;
 mod caps;
 mod choice;
 mod derived;
@@ -18,6 +19,7 @@ pub mod sysfs;
 pub mod system;
 pub mod words;
 
+pub use builtin::{next_cq_event, owns_device};
 pub use caps::port_caps;
 pub use choice::{Choice, choice, free_device_list, get_device_list, kernel_devices};
 pub use dispatch::*;

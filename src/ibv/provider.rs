@@ -48,11 +48,7 @@ for_each_verb!(table);
 
 /// The table of the built-in devices.
 pub(super) fn builtin() -> &'static Provider {
-    &Provider::EMPTY
-}
-
-fn is_builtin(_device: *const ibv_device) -> bool {
-    false
+    &super::builtin::PROVIDER
 }
 
 /// Something that one provider made.
@@ -66,7 +62,8 @@ impl Object for *mut ibv_device {
     unsafe fn provider(self) -> Result<&'static Provider> {
         match self {
             device if device.is_null() => Err(Errno::INVAL),
-            device if is_builtin(device) => Ok(builtin()),
+            // SAFETY: the caller's promise.
+            device if unsafe { super::builtin::owns_device(device) } => Ok(builtin()),
             _ => system::provider(),
         }
     }

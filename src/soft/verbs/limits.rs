@@ -23,6 +23,8 @@ pub const MAX_MESSAGE: u32 = 1 << 31;
 pub const MAX_GROUPS: usize = 8192;
 pub const MAX_GROUP_MEMBERS: usize = 256;
 pub const COMPLETION_VECTORS: u32 = 4;
+/// The nominal rate of every port, in units of 100 Mb/s.
+pub const SPEED_100_MBPS: u64 = 1000;
 /// Completion timestamps count nanoseconds.
 pub const CLOCK_KHZ: u64 = 1_000_000;
 
