@@ -8,7 +8,7 @@
 use super::id::Locked;
 use super::qp::Qp;
 use super::{CmId, require};
-use crate::backend::Ece;
+use crate::backend::{Ece, PortCaps};
 use crate::sys::Result;
 
 /// The width of the field in REQ and REP.
@@ -85,7 +85,9 @@ impl Locked<'_> {
     /// The same for an accept, whose answer is always in the request's vendor's name.
     pub(super) fn answer_ece(&self, given: Option<Ece>) -> Result<Negotiation> {
         let vendor_id = self.state.ece.remote.vendor_id;
-        require(given.is_none_or(|ece| ece.vendor_id == vendor_id))?;
+        // An iWARP request cannot name its vendor, and no answer is carried either.
+        let uncarried = self.state.caps.contains(PortCaps::IW_CM);
+        require(uncarried || given.is_none_or(|ece| ece.vendor_id == vendor_id))?;
         let mut negotiation = self.offer_ece(given)?;
         // Otherwise the QP was told when it was made.
         if (negotiation.chosen || vendor_id == 0) && !self.is_datagram() {

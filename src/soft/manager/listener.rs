@@ -24,7 +24,7 @@ pub const MAX_BACKLOG: usize = 1024;
 /// How many requests a process holds beyond its listeners' backlogs. It ignores further ones.
 pub const MAX_OVERFLOW: usize = 32_768;
 /// How long a request stays out of a backlog that the program chose, once it has found it full.
-const OVERFLOW_DELAY: Duration = Duration::from_secs(1);
+const OVERFLOW_DELAY: Duration = Duration::from_secs(3);
 
 pub struct Listener {
     /// How many more connect requests the channel may show.

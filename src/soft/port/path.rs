@@ -99,11 +99,14 @@ impl Ports {
         if to.is_unspecified() {
             return Err(Errno::INVAL);
         }
-        if to.is_multicast() || self.is_local(path) {
+        if to.is_multicast() {
             return Ok(());
         }
         if from.is_ipv4() != to.is_ipv4() {
-            return Err(Errno::NETUNREACH);
+            return Err(Errno::INVAL);
+        }
+        if self.is_local(path) {
+            return Ok(());
         }
         let scoped = matches!(to, std::net::IpAddr::V6(v6) if v6.is_unicast_link_local());
         self.host.route(Some(from), to, if scoped { path.interface } else { 0 }).map(drop)

@@ -33,14 +33,11 @@ impl Registration {
     /// Checks access flags, and says whether they need writable memory.
     pub fn needs_writing(access: u32) -> Result<bool> {
         let known = IBV_ACCESS_LOCAL_WRITE | REMOTE | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED;
-        let known = known | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE;
+        let known = known | IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE;
         if access & !known != 0
             || (access & REMOTE_CHANGE != 0 && access & IBV_ACCESS_LOCAL_WRITE == 0)
         {
             return Err(Errno::INVAL);
-        }
-        if access & IBV_ACCESS_ON_DEMAND != 0 {
-            return Err(Errno::OPNOTSUPP);
         }
         Ok(access & IBV_ACCESS_LOCAL_WRITE != 0)
     }
