@@ -146,7 +146,6 @@ impl Engine {
             self.step();
             return;
         }
-        self.poll_network(false);
         if !self.try_sleep() {
             // The progress thread carries on, so that a busy peer cannot detain the caller.
             self.base.reactor.wake_by(Instant::now());
@@ -156,6 +155,7 @@ impl Engine {
     /// Has the peers wake the progress thread from now on. False if work keeps coming instead.
     pub(super) fn try_sleep(&mut self) -> bool {
         const ROUNDS: u32 = 8;
+        self.poll_network(false);
         self.rings_wake = true;
         (0..ROUNDS).any(|_| {
             self.links.shm.sleep();
