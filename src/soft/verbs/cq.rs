@@ -69,6 +69,13 @@ fn capacity(entries: u32) -> Result<u32> {
     }
 }
 
+impl Cq {
+    /// What a NIC's driver does for a QP that is reset, and programs count on when they reuse it.
+    pub fn discard_completions_of(&mut self, qpn: u32) {
+        self.entries.retain(|entry| entry.completion.wc.qp_num != qpn);
+    }
+}
+
 impl Verbs {
     pub fn create_channel(&mut self, context: ContextKey) -> Result<(ChannelKey, RawFd)> {
         self.shared.live_context(context)?;

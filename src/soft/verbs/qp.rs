@@ -316,7 +316,7 @@ impl ActiveQp<'_> {
         }
     }
 
-    /// Returns the QP to how it was made. Its work vanishes without completions.
+    /// Returns the QP to how it was made. Its work vanishes, and so do its completions.
     pub(super) fn reset(&mut self) {
         self.leave_service(IBV_QPS_RESET);
         let Qp { attributes, config, send, receives, incoming, .. } = &mut *self.qp;
@@ -324,6 +324,9 @@ impl ActiveQp<'_> {
         *incoming = Incoming::default();
         send.clear();
         receives.clear();
+        for cq in [config.send_cq, config.recv_cq] {
+            self.shared.cqs[cq].discard_completions_of(attributes.qpn);
+        }
     }
 
     fn leave_service(&mut self, state: u32) {
