@@ -179,17 +179,30 @@ pub fn padded<const N: usize>(data: &[u8]) -> Option<[u8; N]> {
     Some(field)
 }
 
+/// A service id in words. The IP CM annex gives those of TCP and UDP ports a prefix each.
+struct Service(u64);
+
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.0 >> 16, self.0 as u16) {
+            (0x106, port) => write!(f, "TCP port {port}"),
+            (0x111, port) => write!(f, "UDP port {port}"),
+            _ => write!(f, "service {:#x}", self.0),
+        }
+    }
+}
+
 impl fmt::Display for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Req(m) => write!(f, "REQ for service {:#x} from QP {:#x}", m.service_id, m.qpn),
+            Self::Req(m) => write!(f, "REQ for {} from QP {:#x}", Service(m.service_id), m.qpn),
             Self::Mra(_) => write!(f, "MRA (the answer will take longer)"),
             Self::Rej(m) => write!(f, "REJ, reason {} ({})", m.reason, reason::describe(m.reason)),
             Self::Rep(m) => write!(f, "REP from QP {:#x}", m.qpn),
             Self::Rtu(_) => write!(f, "RTU"),
             Self::Dreq(m) => write!(f, "DREQ for QP {:#x}", m.remote_qpn),
             Self::Drep(_) => write!(f, "DREP"),
-            Self::SidrReq(m) => write!(f, "SIDR_REQ for service {:#x}", m.service_id),
+            Self::SidrReq(m) => write!(f, "SIDR_REQ for {}", Service(m.service_id)),
             Self::SidrRep(m) => match m.status {
                 lookup_status::FOUND => write!(f, "SIDR_REP: QP {:#x}, Q_Key {:#x}", m.qpn, m.qkey),
                 lookup_status::NO_LISTENER => write!(f, "SIDR_REP, status 1 (no listener)"),
