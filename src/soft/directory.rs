@@ -63,6 +63,8 @@ pub enum Table {
     UdpMember = 6,
     /// Published: who is present, by the version of the rings that they speak.
     RingVersion = 7,
+    /// Published: who wants local RoCE traffic to go over UDP.
+    UdpOnly = 8,
 }
 
 /// A row of a table.

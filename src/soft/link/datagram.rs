@@ -40,7 +40,7 @@ impl Links {
         let mut buffer = [0; MAX_MTU];
         while let Some((datagram, len)) = base.verbs.next_datagram(key, &base.ports) {
             let nodes = self.local_receivers(base, &datagram);
-            let remote = self.udp.is_some() && self.crosses_network(base, &datagram.path);
+            let remote = self.udp.is_some() && self.crosses_network(base, &datagram);
             if nodes.iter().any(|&node| self.shm.hold(base, node, key))
                 || remote && self.udp.as_mut().is_some_and(|udp| udp.hold(key))
             {
@@ -63,8 +63,9 @@ impl Links {
         }
     }
 
-    fn crosses_network(&self, base: &Base, path: &Path) -> bool {
-        base.ports[path.port].active && !self.shares_memory(base, path)
+    fn crosses_network(&mut self, base: &Base, datagram: &Datagram) -> bool {
+        let Datagram { path, destination_qpn, .. } = datagram;
+        base.ports[path.port].active && !self.shares_memory_with_qp(base, path, *destination_qpn)
     }
 
     /// The processes that get a datagram through shared memory.
@@ -80,7 +81,7 @@ impl Links {
             () if multicast && (base.settings.shm || path.lid != 0) => {
                 base.directory.find_all(group_key(path.destination))
             }
-            () if self.shares_memory(base, path) => {
+            () if self.shares_memory_with_qp(base, path, datagram.destination_qpn) => {
                 self.shm.owner_of(&base.directory, datagram.destination_qpn).into_iter().collect()
             }
             () => Default::default(),
@@ -89,28 +90,41 @@ impl Links {
 
     /// Sends a CM message to the process that it is for, here or across the network.
     pub fn send_mad(&mut self, base: &mut Base, path: &Path, bytes: &[u8; mad::SIZE]) {
-        if self.crosses_network(base, path) {
-            self.with_udp(|udp, _| {
-                udp.send_datagram(base, &mad_along(path), bytes);
-                udp.flush(base);
-            });
-        } else if base.ports[path.port].active {
-            self.send_local_mad(base, path, bytes);
+        if !base.ports[path.port].active {
+            return;
+        }
+        let shared = self.shares_memory(base, path);
+        if (shared || base.ports.is_local(path))
+            && let Ok(Mad { message, .. }) = Mad::parse(bytes)
+        {
+            match owner::of(&base.directory, &message, path.destination) {
+                // A listener on loopback has no place on the UDP port until a request asks for one.
+                Owner::Node(node)
+                    if self.shares_memory_with(base, path, node)
+                        || message.service().is_some() && !self.is_on_network(base, node) =>
+                {
+                    return self.send_mad_to(base, node, path, bytes);
+                }
+                // Any process can say that nobody listens.
+                Owner::Nobody if shared => {
+                    return self.send_mad_to(base, base.directory.node(), path, bytes);
+                }
+                Owner::Everyone if shared => {
+                    capture::mad(Direction::Sent, &base.ports[path.port], path, bytes);
+                    return self.shm.broadcast(base, &mad_along(path), bytes);
+                }
+                _ => {}
+            }
+        }
+        // A failure has been logged, and the CM tries again.
+        if let Ok(udp) = self.need_network(base) {
+            udp.send_datagram(base, &mad_along(path), bytes);
+            udp.flush(base);
         }
     }
 
-    fn send_local_mad(&mut self, base: &mut Base, path: &Path, bytes: &[u8; mad::SIZE]) {
-        let Ok(Mad { message, .. }) = Mad::parse(bytes) else { return };
-        let node = match owner::of(&base.directory, &message, path.destination) {
-            Owner::Node(node) => node,
-            // Any process can say that nobody listens.
-            Owner::Nobody => base.directory.node(),
-            Owner::Everyone => {
-                capture::mad(Direction::Sent, &base.ports[path.port], path, bytes);
-                return self.shm.broadcast(base, &mad_along(path), bytes);
-            }
-        };
-        self.send_mad_to(base, node, path, bytes);
+    fn is_on_network(&mut self, base: &mut Base, node: Node) -> bool {
+        self.need_network(base).is_ok_and(|udp| udp.is_shared_with(&base.directory, node))
     }
 
     /// Sends a CM message through shared memory, to a process that is already known.

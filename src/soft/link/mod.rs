@@ -64,9 +64,22 @@ impl Links {
         })
     }
 
-    /// Whether packets along a path go through shared memory.
+    /// Whether this process would send packets along a path through shared memory.
     pub fn shares_memory(&self, base: &Base, path: &Path) -> bool {
         !network::is_networked(base, path.port) || (base.settings.shm && base.ports.is_local(path))
+    }
+
+    /// Whether they do go that way to `node`, which takes both processes' consent.
+    pub fn shares_memory_with(&self, base: &Base, path: &Path, node: Node) -> bool {
+        !network::is_networked(base, path.port)
+            || self.shares_memory(base, path) && !self.shm.is_declined_by(&base.directory, node)
+    }
+
+    /// The same, to the process that has a QP number, or may yet take it.
+    fn shares_memory_with_qp(&mut self, base: &Base, path: &Path, qpn: u32) -> bool {
+        self.shares_memory(base, path)
+            && (self.shm.owner_of(&base.directory, qpn))
+                .is_none_or(|node| self.shares_memory_with(base, path, node))
     }
 
     /// Sends what has been posted to a QP.
@@ -142,7 +155,7 @@ impl Links {
             let port = attributes.port;
             let _ = self.welcome_network(base, port);
             self.with_udp(|udp, _| udp.adopt(base, key));
-        } else if self.shares_memory(base, &attributes.path) {
+        } else if self.shares_memory_with_qp(base, &attributes.path, attributes.attr.dest_qp_num) {
             self.shm.adopt(base, key);
         } else if let Ok(udp) = self.need_network(base) {
             udp.adopt(base, key);

@@ -257,7 +257,8 @@ impl Shm {
     /// Takes up to `budget` records from a peer.
     #[inline]
     fn receive(&mut self, base: &mut Base, place: usize, budget: u32) -> Result<(), Corrupt> {
-        let Peer { node, outlet, inlet: Some(inlet), turned_away } = &mut self.peers[place] else {
+        let Peer { node, outlet, inlet: Some(inlet), turned_away, .. } = &mut self.peers[place]
+        else {
             return Ok(());
         };
         let mut arrival =

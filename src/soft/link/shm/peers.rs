@@ -41,6 +41,7 @@ pub struct Peer {
     pub inlet: Option<Inlet>,
     /// The last request of a QP that nobody here expects, which needs telling only once.
     pub turned_away: Option<(u32, u16)>,
+    udp_only: bool,
 }
 
 pub struct Inlet {
@@ -86,11 +87,27 @@ pub fn is_compatible(directory: &Directory, node: Node) -> bool {
     directory.find(version_key(node)).is_some()
 }
 
+fn udp_only_key(node: Node) -> Key {
+    Key(Table::UdpOnly, node.number().into())
+}
+
 impl Shm {
     pub(super) fn open_door(&mut self, base: &mut Base) -> Result<()> {
+        if !base.settings.shm {
+            base.directory.publish(udp_only_key(base.directory.node()))?;
+        }
         rustix::net::listen(&self.door, libc::SOMAXCONN)?;
         base.directory.publish(version_key(base.directory.node()))?;
         base.reactor.watch(&self.door, Source::Door.token(), EventFlags::IN | EventFlags::ET)
+    }
+
+    /// Whether a process has asked that its RoCE traffic stay out of shared memory.
+    #[inline]
+    pub fn is_declined_by(&self, directory: &Directory, node: Node) -> bool {
+        match self.places.get(&node) {
+            Some(&place) => self.peers[place].udp_only,
+            None => directory.find(udp_only_key(node)).is_some(),
+        }
     }
 
     /// The place of a node among the peers, connecting to it if need be.
@@ -110,7 +127,7 @@ impl Shm {
         if node == own {
             let (medium, memory) = Medium::create()?;
             let inlet = Inlet { ring: Reader::new(Medium::attach(&memory)?), socket: None };
-            return Ok(self.add(node, Outlet::new(medium, None), Some(inlet)));
+            return Ok(self.add(base, node, Outlet::new(medium, None), Some(inlet)));
         }
         let socket = unix::connect(&node.address())?;
         if !is_compatible(&base.directory, node) {
@@ -121,7 +138,7 @@ impl Shm {
         let greeting = Greeting { magic: MAGIC, version: VERSION, node: own.number() };
         unix::send_descriptor(&socket, greeting.as_bytes(), &memory)?;
         base.reactor.watch(&socket, Source::Outlet(node).token(), EventFlags::IN)?;
-        Ok(self.add(node, Outlet::new(medium, Some(socket)), None))
+        Ok(self.add(base, node, Outlet::new(medium, Some(socket)), None))
     }
 
     fn complain(&mut self, node: Node) {
@@ -133,10 +150,11 @@ impl Shm {
         }
     }
 
-    fn add(&mut self, node: Node, outlet: Outlet, inlet: Option<Inlet>) -> usize {
+    fn add(&mut self, base: &Base, node: Node, outlet: Outlet, inlet: Option<Inlet>) -> usize {
+        let udp_only = self.is_declined_by(&base.directory, node);
         log::debug!("linked to {node} by shared memory");
         self.places.insert(node, self.peers.len());
-        self.peers.push(Peer { node, outlet, inlet, turned_away: None });
+        self.peers.push(Peer { node, outlet, inlet, turned_away: None, udp_only });
         self.peers.len() - 1
     }
 
@@ -227,7 +245,7 @@ impl Shm {
             }
             // It has ended already. What it wrote is still delivered; answers go nowhere.
             Err(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET | Errno::PROTONOSUPPORT) => {
-                _ = self.add(node, Outlet::new(Medium::create()?.0, None), None);
+                _ = self.add(base, node, Outlet::new(Medium::create()?.0, None), None);
             }
             Err(errno) => return Err(errno),
         }

@@ -30,7 +30,7 @@ use super::shm::Shm;
 use super::{Base, LinkEvent};
 use crate::proto::rc::Allowance;
 use crate::proto::work::Extra;
-use crate::soft::directory::QP_INDEX_BITS;
+use crate::soft::directory::{Directory, Node, QP_INDEX_BITS};
 use crate::soft::reactor::Timers;
 use crate::soft::verbs::{Carrier, Datagram, QpKey, QpKind};
 use crate::sys::Result;
@@ -265,6 +265,11 @@ impl Udp {
             }
         }
         self.watch_group(base);
+    }
+
+    /// Whether a process of this namespace, which may be this one, receives on the port.
+    pub fn is_shared_with(&mut self, directory: &Directory, node: Node) -> bool {
+        node == directory.node() || self.group.has_member(directory, node)
     }
 
     fn watch_group(&mut self, base: &mut Base) {

@@ -80,7 +80,7 @@ impl Manager {
 
         let node = if cx.links.shares_memory(base, &path) {
             match owner::of(&base.directory, &message, path.destination) {
-                Owner::Node(node) => Some(node),
+                Owner::Node(node) => cx.links.shares_memory_with(base, &path, node).then_some(node),
                 // This process refuses it as well as any.
                 Owner::Nobody | Owner::Everyone => Some(base.directory.node()),
             }

@@ -144,8 +144,8 @@ impl Manager {
         if !cx.base.ports[path.port].caps.contains(PortCaps::IB_CM) {
             return;
         }
-        let node =
-            cx.links.shares_memory(cx.base, &path).then(|| owner::node_of(mad.message.sender_id()));
+        let sender = owner::node_of(mad.message.sender_id());
+        let node = cx.links.shares_memory_with(cx.base, &path, sender).then_some(sender);
         self.ib_handle(cx, Peer { path, node }, &mad);
         self.ib_flush(cx);
     }
