@@ -6,13 +6,14 @@ support = files(
 )
 headers = files(
   'support/connect.h', 'support/end.h', 'support/network.h', 'support/process.h',
-  'support/queues.h', 'support/scenario.h', 'support/work.h', 'added/ece_and_reasons.h',
+  'support/queues.h', 'support/scenario.h', 'support/work.h', 'added/ece_and_reasons.h', 'cm/mpa.h',
 )
 suites = {
   'probe': files('probe/probe.c'),
   'cm': files(
     'cm/binding.c', 'cm/datagram.c', 'cm/devices.c', 'cm/events.c', 'cm/handshake.c',
-    'cm/infiniband.c', 'cm/processes.c', 'cm/resolving.c', 'cm/synchronous.c', 'cm/teardown.c',
+    'cm/infiniband.c', 'cm/iwarp_handshake.c', 'cm/iwarp_stream.c', 'cm/mpa.c', 'cm/processes.c',
+    'cm/resolving.c', 'cm/synchronous.c', 'cm/teardown.c',
   ),
   'verbs': files(
     'verbs/completions.c', 'verbs/device.c', 'verbs/faults.c', 'verbs/memory.c',

@@ -139,7 +139,12 @@ SCENARIO(private_data_at_the_ib_limits, ANY)
 
 SCENARIO(private_data_at_the_iwarp_limits, IWARP)
 {
-	carry(252, 252, 252); /* siw takes 256 bytes, and MPA revision 2 needs four of them */
+	carry(251, 251, 251); /* siw counts these and MPA revision 2's four in one byte */
+}
+
+SCENARIO(private_data_beyond_siws_limit, IWARP | BUILT_IN)
+{
+	carry(255, 255, 255);
 }
 
 SCENARIO(connect_again_after_too_much_data, IB_CM)
@@ -288,6 +293,22 @@ SCENARIO(own_qps_carry_data, IB_CM)
 	SHOW("disconnect", rdma_disconnect(client.id));
 	event(&server);
 	show_state(&client);
+}
+
+/* The client takes the steps that the IB CM needs, as rping -q does. */
+SCENARIO(own_qps_on_iwarp, IWARP | BUILT_IN)
+{
+	struct rdma_conn_param *reply = PLAIN;
+	requested_with_own_qp();
+	SHOW("establish too early", rdma_establish(client.id));
+	reply->qp_num = own_qp(&server);
+	make_own_qp_ready(&server);
+	SHOW("accept", rdma_accept(server.id, reply));
+	event(&client);
+	make_own_qp_ready(&client);
+	SHOW("establish", rdma_establish(client.id));
+	event(&server);
+	exchange(&client, &server);
 }
 
 SCENARIO(reject_a_response, IB_CM)

@@ -86,7 +86,7 @@ impl Manager {
         self.ids[key].expect(State::Connection)?;
         let established = match self.cm(cx, key)? {
             Cm::Ib => self.ib_establish(cx, key),
-            Cm::Iwarp => Err(Errno::INVAL),
+            Cm::Iwarp => self.iwarp_establish(key),
             Cm::None => Err(Errno::NOSYS),
         };
         established.inspect_err(|_| self.fail_handshake(cx, key, self.ids[key].uid))

@@ -161,6 +161,11 @@ impl Manager {
         Ok(())
     }
 
+    /// The reply has already established the connection, so there is nothing left to confirm.
+    pub(super) fn iwarp_establish(&mut self, key: IdKey) -> Result<()> {
+        if self.ids[key].iwarp()?.step == Step::Answered { Ok(()) } else { Err(Errno::INVAL) }
+    }
+
     pub(super) fn iwarp_reject(&mut self, cx: &mut Context, key: IdKey, data: &[u8]) -> Result<()> {
         let request = self.ids[key].iwarp_request()?;
         request.step = Step::Answered;

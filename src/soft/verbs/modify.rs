@@ -213,6 +213,8 @@ fn iwarp_state(from: u32, to: u32) -> Result<u32> {
     match (from, to) {
         _ if from == to => Ok(to),
         (..=IBV_QPS_RTR, IBV_QPS_SQD | IBV_QPS_SQE) => Ok(from),
+        // A program that drives its own QP takes these steps after the reply, as it must on IB.
+        (IBV_QPS_RTS, IBV_QPS_INIT | IBV_QPS_RTR) => Ok(from),
         (_, IBV_QPS_SQD..=IBV_QPS_ERR) => Ok(IBV_QPS_ERR),
         (..=IBV_QPS_RTR, ..=IBV_QPS_RTR) | (_, IBV_QPS_RESET) => Ok(to),
         _ => Err(Errno::INVAL),
