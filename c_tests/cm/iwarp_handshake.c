@@ -70,8 +70,8 @@ SCENARIO(mpa_responder_speaks_first_in_the_end, OURS)
 {
 	int fd = tcp_connect(listen_on(RDMA_PS_TCP));
 	send_enhanced(fd, MPA_REQUEST, 1, 3);
-	accept_request();
 	long start = now_ms();
+	accept_request();
 	send_text(&server, "first");
 	show_frame(fd);
 	show_segment(fd);
@@ -225,7 +225,7 @@ SCENARIO(mpa_flood_of_silent_peers_holds_nobody_up, OURS)
 	accepted(PLAIN);
 	exchange(&client, &server);
 	fact("within the limit", open_descriptors() - before <= FLOOD + LIMIT + SPARE);
-	show_stream(first, 0);
+	show_stream(first, QUIET_MS);
 }
 
 static long cpu_ms(void)
