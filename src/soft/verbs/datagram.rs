@@ -178,12 +178,24 @@ impl ActiveQp<'_> {
                 src_qp: datagram.source_qpn,
                 wc_flags: if path.global { IBV_WC_GRH } else { 0 },
                 slid: path.lid,
-                sl: path.service_level,
+                sl: completion_level(path),
                 ..ibv_wc::default()
             };
             qp.deliver(wc, datagram.ending);
             Ok(())
         });
+    }
+}
+
+/// A completion's `sl`. Ethernet has no service level, so ConnectX NICs put the kind of packet
+/// there, and UCX reads the network header by it.
+fn completion_level(path: &Path) -> u8 {
+    const UDP_OVER_IPV6: u8 = 0b1001;
+    const UDP_OVER_IPV4: u8 = 0b1010;
+    match path.destination.ip() {
+        _ if path.lid != 0 => path.service_level,
+        IpAddr::V4(_) => UDP_OVER_IPV4,
+        IpAddr::V6(_) => UDP_OVER_IPV6,
     }
 }
 
