@@ -19,12 +19,12 @@ pub const TAIL_LEN: usize = 8 + 12 + 4 + 4;
 pub enum Medium {
     /// A packet begins with an IPv4 or IPv6 header.
     Ip = 0,
-    /// A packet begins with a local route header.
+    /// A packet begins with a local route header, to which the file adds an ERF header.
     Infiniband = 1,
 }
 
-/// `LINKTYPE_RAW` and `LINKTYPE_INFINIBAND`.
-const LINK_TYPES: [u32; 2] = [101, 247];
+/// `LINKTYPE_RAW` and `LINKTYPE_ERF`. Wireshark 4.0 does not know `LINKTYPE_INFINIBAND`.
+const LINK_TYPES: [u32; 2] = [101, 197];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -49,6 +49,10 @@ pub fn packet(
     time: Duration,
     bytes: &[u8],
 ) -> Vec<u8> {
+    let bytes = match medium {
+        Medium::Ip => bytes,
+        Medium::Infiniband => &erf_record(time, bytes),
+    };
     let (micros, len) = (time.as_micros() as u64, bytes.len() as u32);
     let fields =
         [medium as u32, (micros >> 32) as u32, micros as u32, len, len].map(u32::to_le_bytes);
@@ -58,6 +62,18 @@ pub fn packet(
     let flags = option(OPTION_FLAGS, &(direction as u32).to_le_bytes());
     let id = option(OPTION_PACKET_ID, &id.to_le_bytes());
     block(ENHANCED_PACKET, &[fields.as_flattened(), bytes, &flags, &id, &[0; 4]])
+}
+
+/// An InfiniBand packet in the Extensible Record Format.
+fn erf_record(time: Duration, bytes: &[u8]) -> Vec<u8> {
+    const HEADER_LEN: u16 = 16;
+    const INFINIBAND: u8 = 21;
+    const VARYING_LENGTH: u8 = 1 << 2;
+    let fixed_point = ((time.as_nanos() << 32) / 1_000_000_000) as u64;
+    let (len, lost) = (bytes.len() as u16, 0);
+    let lengths = [HEADER_LEN + len, lost, len].map(u16::to_be_bytes);
+    [&fixed_point.to_le_bytes()[..], &[INFINIBAND, VARYING_LENGTH], lengths.as_flattened(), bytes]
+        .concat()
 }
 
 /// The length of the block that begins so, if it may be one of our packets.
