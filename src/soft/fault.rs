@@ -4,32 +4,68 @@
 
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use crate::settings::{CmMessage, Faults};
 use crate::wire::mad::Message;
 
+/// The most packets that are held back at once. More are lost, as they are in a full switch.
+const MOST_DELAYED: usize = 1 << 14;
+
 /// What becomes of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fate {
+struct Fate {
     /// 0 if it is lost, and 2 if it is duplicated.
-    pub copies: u8,
-    pub delay: Duration,
+    copies: usize,
+    delay: Duration,
 }
 
-pub struct PacketFaults {
+/// A bad stretch of wire: packets go in, and come out late, twice or never.
+pub struct PacketFaults<P> {
     faults: &'static Faults,
     state: u64,
+    count: u64,
+    /// In the order that they are due, since every delay is as long.
+    delayed: VecDeque<(Instant, P)>,
 }
 
-impl PacketFaults {
+impl<P: Clone> PacketFaults<P> {
     pub fn new(faults: &'static Faults) -> Option<Self> {
-        faults.harm_packets().then_some(Self { faults, state: faults.seed })
+        let (state, delayed) = (faults.seed, VecDeque::new());
+        faults.harm_packets().then_some(Self { faults, state, count: 0, delayed })
     }
 
-    pub fn next_fate(&mut self) -> Fate {
+    /// Takes a packet, and returns the copies of it that come out at once.
+    pub fn handle_packet(&mut self, now: Instant, packet: P) -> Vec<P> {
+        let Fate { copies, delay } = self.next_fate();
+        self.count += 1;
+        match copies {
+            0 => log::debug!("fault: losing packet {}", self.count),
+            1 => {}
+            _ => log::debug!("fault: duplicating packet {}", self.count),
+        }
+        let copies = std::iter::repeat_n(packet, copies);
+        if delay.is_zero() {
+            return copies.collect();
+        }
+        let room = MOST_DELAYED - self.delayed.len();
+        self.delayed.extend(copies.take(room).map(|copy| (now + delay, copy)));
+        Vec::new()
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.delayed.front().map(|&(due, _)| due)
+    }
+
+    /// A packet that has been held back for long enough.
+    pub fn poll_delayed(&mut self, now: Instant) -> Option<P> {
+        self.delayed.pop_front_if(|(due, _)| *due <= now).map(|(_, packet)| packet)
+    }
+
+    fn next_fate(&mut self) -> Fate {
         // Three draws each time, so that adding one fault does not move the others.
         let [lose, duplicate, delay] = [(); 3].map(|()| self.draw());
         let Faults { lose: lost, duplicate: duplicated, delay: delayed, .. } = self.faults;
@@ -37,7 +73,7 @@ impl PacketFaults {
             copies: if lost.includes(lose) {
                 0
             } else {
-                1 + u8::from(duplicated.includes(duplicate))
+                1 + usize::from(duplicated.includes(duplicate))
             },
             delay: delayed.filter(|(_, share)| share.includes(delay)).unwrap_or_default().0,
         }
@@ -93,10 +129,27 @@ mod tests {
     use super::*;
     use crate::settings::Settings;
 
-    fn fates(spec: &str) -> Vec<Fate> {
+    fn wire(spec: &str) -> PacketFaults<u32> {
         let settings = Settings::parse(|name| (name == "WIRECM_FAULT").then(|| spec.into()));
-        let mut faults = PacketFaults::new(Box::leak(Box::new(settings.unwrap().faults))).unwrap();
-        (0..10_000).map(|_| faults.next_fate()).collect()
+        PacketFaults::new(Box::leak(Box::new(settings.unwrap().faults))).unwrap()
+    }
+
+    fn fates(spec: &str) -> Vec<Fate> {
+        let mut wire = wire(spec);
+        (0..10_000).map(|_| wire.next_fate()).collect()
+    }
+
+    #[test]
+    fn delayed_packets_come_out_when_due_and_in_bounded_number() {
+        let (mut wire, start) = (wire("delay=1s,duplicate=100%"), Instant::now());
+        for packet in 0..MOST_DELAYED as u32 {
+            assert!(wire.handle_packet(start, packet).is_empty());
+        }
+        assert_eq!(wire.poll_delayed(start), None);
+        let due = wire.poll_timeout().unwrap();
+        let late: Vec<u32> = std::iter::from_fn(|| wire.poll_delayed(due)).collect();
+        assert_eq!(due - start, Duration::from_secs(1));
+        assert_eq!((&late[..4], late.len()), (&[0, 0, 1, 1][..], MOST_DELAYED));
     }
 
     #[test]

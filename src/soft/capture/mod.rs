@@ -35,7 +35,7 @@ pub fn start(path: &FilePath) -> Result<()> {
 }
 
 #[inline]
-fn is_on() -> bool {
+pub fn is_on() -> bool {
     FILE.get().is_some()
 }
 

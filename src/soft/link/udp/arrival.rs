@@ -8,6 +8,7 @@ use super::group::SHARED_SOCKET;
 use super::steering::PROBE_QPN;
 use crate::backend::PortCaps;
 use crate::proto::work::{Ending, Extra};
+use crate::soft::capture::{self, Direction};
 use crate::soft::directory::Node;
 use crate::soft::link::owner::{self, Owner};
 use crate::soft::link::shm::Shm;
@@ -32,6 +33,13 @@ struct Incoming<'a> {
     /// Another process has passed it on, so it goes no further.
     forwarded: bool,
     now: Instant,
+}
+
+impl Incoming<'_> {
+    #[inline]
+    fn record(&self) {
+        capture::roce(Direction::Received, &self.flow.envelope, self.bytes);
+    }
 }
 
 impl Udp {
@@ -102,7 +110,12 @@ impl Udp {
             Err(error) => return log::debug!("a packet from {source} is malformed: {error:?}"),
         };
         let qpn = packet.header.dest_qpn;
-        match (base.verbs.find_qp(qpn), packet.header.body) {
+        let key = base.verbs.find_qp(qpn);
+        // A stray is recorded by its owner, and so is a CM message.
+        if key.is_some() || qpn == MULTICAST_QPN {
+            incoming.record();
+        }
+        match (key, packet.header.body) {
             (Some(_), Body::Datagram { .. }) => deliver_datagram(base, incoming.flow, &packet),
             (Some(key), _) => self.take_connected(base, key, incoming, &packet),
             (None, _) if qpn == MULTICAST_QPN => deliver_datagram(base, incoming.flow, &packet),
@@ -159,6 +172,7 @@ impl Udp {
                 Owner::Node(_) | Owner::Nobody => {}
             }
         }
+        incoming.record();
         if let Some(path) = ways_back(&base.ports, incoming.flow).next() {
             // The answer starts with a hop limit of its own.
             self.events.push_back(LinkEvent::Mad(Path { hop_limit: 0, ..path }, bytes));

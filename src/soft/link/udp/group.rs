@@ -164,9 +164,8 @@ impl Group {
         let body = Body::Acknowledge(Aeth { msn, ..Aeth::default() });
         for index in 0..=self.index.unwrap_or(self.fellows.len() as u32 + UNLISTED) {
             let header = Header::new(PROBE_QPN, index, body);
-            outbox.send(&base.reactor, &flow, |buffer| Some(header.emit(0, buffer).0));
-            // A train would be steered as a whole.
-            outbox.flush(&base.reactor);
+            // Each goes alone, because a train would be steered as a whole.
+            outbox.send_probe(&base.reactor, &flow, |buffer| header.emit(0, buffer).0);
         }
     }
 

@@ -31,6 +31,7 @@ use super::{Base, LinkEvent};
 use crate::proto::rc::Allowance;
 use crate::proto::work::Extra;
 use crate::soft::directory::{Directory, Node, QP_INDEX_BITS};
+use crate::soft::fault::PacketFaults;
 use crate::soft::reactor::Timers;
 use crate::soft::verbs::{Carrier, Datagram, QpKey, QpKind};
 use crate::sys::Result;
@@ -48,6 +49,7 @@ const CONGESTION_PAUSE: Duration = Duration::from_micros(200);
 enum Timer {
     Group,
     Congestion,
+    Delay,
     Qp(QpKey),
 }
 
@@ -87,7 +89,10 @@ impl Udp {
             group,
             inbox: Some(Inbox::default()),
             // With shared memory, local members of a multicast group have had their copy.
-            outbox: Outbox::new(Senders::new(base.directory.node(), !base.settings.shm)),
+            outbox: Outbox::new(
+                Senders::new(base.directory.node(), !base.settings.shm),
+                PacketFaults::new(&base.settings.faults),
+            ),
             memberships: Memberships::default(),
             connections: SecondaryMap::new(),
             busy: 0,
@@ -207,6 +212,9 @@ impl Udp {
 
     pub fn flush(&mut self, base: &mut Base) {
         self.outbox.flush(&base.reactor);
+        if let Some(due) = self.outbox.next_delayed() {
+            self.timers.set(&mut base.reactor, Timer::Delay, due);
+        }
         if self.outbox.is_congested() && self.timers.deadline(Timer::Congestion).is_none() {
             let deadline = Instant::now() + CONGESTION_PAUSE;
             self.timers.set(&mut base.reactor, Timer::Congestion, deadline);
@@ -226,6 +234,10 @@ impl Udp {
             match timer {
                 Timer::Group => self.serve_group(base, shm, now),
                 Timer::Congestion => self.relieve(base, now),
+                Timer::Delay => {
+                    self.outbox.send_delayed(&base.reactor, now);
+                    self.flush(base);
+                }
                 Timer::Qp(key) => self.on_alarm(base, key, now),
             }
         }

@@ -2,9 +2,12 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Instant;
 
 use super::flow::Flow;
 use super::senders::Senders;
+use crate::soft::capture::{self, Direction};
+use crate::soft::fault::PacketFaults;
 use crate::soft::reactor::Reactor;
 use crate::sys::udp::{MAX_SEGMENTED_LEN, MAX_SEGMENTS, MAX_TRAINS, Route, Socket, Train};
 use crate::sys::{Errno, Result};
@@ -25,7 +28,12 @@ struct Batch {
     ends: Vec<usize>,
     /// How many have been sent or lost.
     done: usize,
+    /// Whether the capture has them, or is to do without them.
+    recorded: bool,
 }
+
+/// A packet without its ICRC, on its way through [`PacketFaults`].
+type Loose = (Flow, Vec<u8>);
 
 pub struct Outbox {
     batch: Batch,
@@ -35,18 +43,89 @@ pub struct Outbox {
     /// Whether the kernel and the interfaces have taken trains of several datagrams so far.
     segmenting: bool,
     last_error: Option<Errno>,
+    faults: Option<PacketFaults<Loose>>,
 }
 
 impl Outbox {
-    pub fn new(senders: Senders) -> Self {
+    pub fn new(senders: Senders, faults: Option<PacketFaults<Loose>>) -> Self {
         let batch = Batch { bytes: vec![0; BATCH_LEN], ..Batch::default() };
-        Self { batch, waiting: VecDeque::new(), senders, segmenting: true, last_error: None }
+        Self {
+            batch,
+            waiting: VecDeque::new(),
+            senders,
+            segmenting: true,
+            last_error: None,
+            faults,
+        }
     }
 
     /// Adds the packet that `write` makes, if it makes one, and sends the batch when it is full.
     ///
     /// Every outgoing packet passes through here. Call [`Self::flush`] after the last.
     pub fn send(
+        &mut self,
+        reactor: &Reactor,
+        flow: &Flow,
+        write: impl FnOnce(&mut [u8]) -> Option<usize>,
+    ) -> bool {
+        match self.faults {
+            None => self.add(reactor, flow, write),
+            Some(_) => self.send_with_faults(reactor, flow, write),
+        }
+    }
+
+    /// Sends one of the group's own packets at once. Faults spare it, and a capture omits it.
+    pub fn send_probe(
+        &mut self,
+        reactor: &Reactor,
+        flow: &Flow,
+        write: impl FnOnce(&mut [u8]) -> usize,
+    ) {
+        self.flush(reactor);
+        self.add(reactor, flow, |buffer| Some(write(buffer)));
+        self.batch.recorded = true;
+        self.flush(reactor);
+    }
+
+    #[cold]
+    fn send_with_faults(
+        &mut self,
+        reactor: &Reactor,
+        flow: &Flow,
+        write: impl FnOnce(&mut [u8]) -> Option<usize>,
+    ) -> bool {
+        let mut buffer = [0; MAX_PACKET_LEN];
+        let Some((len, faults)) = write(&mut buffer).zip(self.faults.as_mut()) else {
+            return false;
+        };
+        for packet in faults.handle_packet(Instant::now(), (*flow, buffer[..len].to_vec())) {
+            self.add_loose(reactor, packet);
+        }
+        true
+    }
+
+    /// When [`Self::send_delayed`] will next have something to send.
+    #[inline]
+    pub fn next_delayed(&self) -> Option<Instant> {
+        self.faults.as_ref()?.poll_timeout()
+    }
+
+    /// Adds the packets that a fault has held back until now.
+    pub fn send_delayed(&mut self, reactor: &Reactor, now: Instant) {
+        while let Some(packet) = self.faults.as_mut().and_then(|faults| faults.poll_delayed(now)) {
+            self.add_loose(reactor, packet);
+        }
+    }
+
+    fn add_loose(&mut self, reactor: &Reactor, (flow, bytes): Loose) {
+        self.add(reactor, &flow, |buffer| {
+            buffer[..bytes.len()].copy_from_slice(&bytes);
+            Some(bytes.len())
+        });
+    }
+
+    #[inline]
+    fn add(
         &mut self,
         reactor: &Reactor,
         flow: &Flow,
@@ -75,7 +154,7 @@ impl Outbox {
             }
         }
         batch.ends.clear();
-        self.batch = Batch { done: 0, ..batch };
+        self.batch = Batch { done: 0, recorded: false, ..batch };
     }
 
     /// Whether some socket had no room. Senders with no window of their own should hold back.
@@ -100,6 +179,7 @@ impl Outbox {
         let Envelope { source, destination, source_port, .. } = batch.flow.envelope;
         let outcome = self.senders.get(reactor, source, source_port).and_then(|sender| {
             let envelope = Envelope { source_port: sender.port, ..batch.flow.envelope };
+            batch.record(&envelope);
             batch.send_somehow(&sender.socket, &envelope, &mut self.segmenting)
         });
         match outcome {
@@ -125,6 +205,15 @@ impl Batch {
 
     fn datagram_len(&self, index: usize) -> usize {
         self.span(index..index + 1).len()
+    }
+
+    fn record(&mut self, on: &Envelope) {
+        if capture::is_on() && !std::mem::replace(&mut self.recorded, true) {
+            for index in 0..self.ends.len() {
+                let Range { start, end } = self.span(index..index + 1);
+                capture::roce(Direction::Sent, on, &self.bytes[start..end - icrc::LEN]);
+            }
+        }
     }
 
     /// Sends what is left, doing without whatever the kernel refuses.
