@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 
+use super::device::index;
 use super::object::{create, free, input, key, number};
 use crate::backend::verbs::*;
 use crate::soft::progress;
@@ -13,6 +14,7 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *
         let (domain, attr) = (key(pd)?, input(attr)?);
         create(|_| {
             let key = progress::with(|engine| {
+                engine.links.prepare_vector(&mut engine.base, index((*pd).context), attr)?;
                 engine.base.verbs.create_ah(domain, attr, &mut engine.base.ports)
             })?;
             Ok((ibv_ah { context: (*pd).context, pd, handle: number(key) }, key, ()))

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 
 use super::builder::{self, Batch};
+use super::device::index;
 use super::events::await_acks;
 use super::object::{Qp, create, free, input, key, number, optional_key, output};
 use crate::backend::verbs::*;
@@ -112,6 +113,13 @@ pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask
     code(guard(|| unsafe {
         let (key, attr) = (key(qp)?, input(attr)?);
         progress::with(|engine| {
+            if mask & IBV_QP_AV != 0 {
+                engine.links.prepare_vector(
+                    &mut engine.base,
+                    index((*qp).context),
+                    &attr.ah_attr,
+                )?;
+            }
             engine.base.verbs.modify_qp(key, attr, mask, &mut engine.base.ports)?;
             if mask & IBV_QP_STATE != 0 {
                 (*qp).state = attr.qp_state;
