@@ -128,6 +128,11 @@ impl Links {
         self.tcp.handle_timeout(base, now);
     }
 
+    /// A packet that a fault holds back has left its sender, so it must outlive the process.
+    pub fn send_all_delayed(&mut self, base: &mut Base) {
+        self.with_udp(|udp, _| udp.send_all_delayed(base));
+    }
+
     /// Finishes what one link has left for another, and gives the next event for the manager.
     #[inline]
     pub fn poll_event(&mut self, base: &mut Base) -> Option<LinkEvent> {

@@ -221,6 +221,13 @@ impl Udp {
         }
     }
 
+    pub fn send_all_delayed(&mut self, base: &mut Base) {
+        while let Some(due) = self.outbox.next_delayed() {
+            self.outbox.send_delayed(&base.reactor, due);
+        }
+        self.flush(base);
+    }
+
     pub fn handle_timeout(&mut self, base: &mut Base, shm: &mut Shm, now: Instant) {
         let mut due = Vec::new();
         while let Some(timer) = self.timers.pop_due(&mut base.reactor, now) {
