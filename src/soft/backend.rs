@@ -76,7 +76,7 @@ impl Backend for Soft {
                 if let Some(event) = event {
                     return Ok(event);
                 }
-                wait::read(channel, &mut [0; 8]).await?;
+                wait::take_one(channel).await?;
                 event = with(|manager, cx| manager.take_event(cx, channel, true))?;
             }
         })

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::future::poll_fn;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
 use std::task::{Poll, RawWaker, RawWakerVTable, Waker};
 use std::time::Duration;
@@ -25,6 +25,28 @@ mod cancellable {
 
 pub async fn read(fd: RawFd, buffer: &mut [u8]) -> Result<usize> {
     submit(Call::Read(fd, buffer)).await
+}
+
+/// Takes one from a [`super::Counter`].
+///
+/// glibc may cancel a thread whose read has just succeeded. What it took is then put back, or an
+/// event would stay queued with nothing to announce it.
+pub async fn take_one(counter: RawFd) -> Result<()> {
+    struct Taken(RawFd, [u8; 8]);
+
+    impl Drop for Taken {
+        fn drop(&mut self) {
+            if self.1 != [0; 8] {
+                // SAFETY: a channel is not destroyed while a thread waits on it.
+                let _ = rustix::io::write(unsafe { BorrowedFd::borrow_raw(self.0) }, &self.1);
+            }
+        }
+    }
+
+    let mut taken = Taken(counter, [0; 8]);
+    read(counter, &mut taken.1).await?;
+    std::mem::forget(taken);
+    Ok(())
 }
 
 pub async fn write(fd: RawFd, buffer: &[u8]) -> Result<usize> {

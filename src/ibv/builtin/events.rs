@@ -37,7 +37,7 @@ pub async unsafe fn next_cq_event(channel: *mut ibv_comp_channel) -> Result<*mut
         if progress::with(|engine| Ok(holds(engine, EventQueue::would_block)))? {
             progress::spin_until(|engine| !holds(engine, EventQueue::is_empty));
         }
-        wait::read(fd, &mut [0; 8]).await?;
+        wait::take_one(fd).await?;
         if let Some(cq) = progress::with(|engine| engine.base.verbs.pop_cq_event(key))? {
             return Ok(ptr::with_exposed_provenance_mut(cq));
         }
@@ -77,7 +77,7 @@ async unsafe fn next_async_event(context: *mut ibv_context) -> Result<ibv_async_
     let (key, fd) =
         unsafe { (progress::with(|engine| context_key(engine, context))?, (*context).async_fd) };
     let event = loop {
-        wait::read(fd, &mut [0; 8]).await?;
+        wait::take_one(fd).await?;
         if let Some(event) = progress::with(|engine| engine.base.verbs.pop_async_event(key))? {
             break event;
         }
