@@ -207,7 +207,8 @@ impl Arrival<'_> {
             let expected = connection.node == Some(self.node)
                 && connection.peer_qpn == record.from_qpn
                 && qp.attributes().is_receiving()
-                && base.ports[qp.attributes().port].active
+                // A requester has no timer, so it must hear even that its port is down.
+                && (base.ports[qp.attributes().port].active || !is_request)
                 && (qp.attributes().kind == QpKind::Uc) == record.has(flag::UNRELIABLE);
             expected.then_some((key, connection, qp))
         });
