@@ -7,6 +7,7 @@ pub mod boundary;
 mod counter;
 mod fd;
 pub mod fork;
+pub mod memory;
 pub mod netlink;
 pub mod random;
 pub mod range_lock;
@@ -31,6 +32,11 @@ pub fn last_errno() -> Errno {
 
 pub fn from_io(error: std::io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap_or(Errno::IO)
+}
+
+/// Whether a call has failed for want of descriptors or memory, and so may work later.
+pub fn is_shortage(errno: Errno) -> bool {
+    matches!(errno, Errno::MFILE | Errno::NFILE | Errno::NOMEM)
 }
 
 pub fn set_errno(errno: Errno) {

@@ -1,6 +1,6 @@
 //! Sequenced-packet sockets between local processes. Nothing here waits.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -22,6 +22,11 @@ pub fn socket() -> Result<Fd> {
 pub fn connect(address: &SocketAddrUnix) -> Result<Fd> {
     let socket = socket()?;
     net::connect(&socket, address).map(|()| socket)
+}
+
+/// Whether connecting or sending has failed because the far end is no longer there.
+pub fn has_ended(errno: Errno) -> bool {
+    matches!(errno, Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET)
 }
 
 pub fn accept(listener: &Fd) -> Result<Fd> {
@@ -50,15 +55,18 @@ pub fn send_descriptor(socket: &Fd, message: &[u8], fd: &Fd) -> Result<()> {
     net::sendmsg(socket, &[IoSlice::new(message)], &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-/// Copies a message and its descriptor, and leaves it there until [`silence`], for another try.
-pub fn peek_descriptor(socket: &Fd, message: &mut [u8]) -> Result<(usize, Fd)> {
-    let mut len = 0;
-    let fd = Fd::open(|| {
+/// Copies a message, and leaves it there until [`silence`], for another try.
+pub fn peek(socket: &Fd, message: &mut [u8]) -> Result<usize> {
+    net::recv(socket, message, RecvFlags::PEEK).map(|(len, _)| len)
+}
+
+/// Copies the descriptor that came with that message.
+pub fn peek_descriptor(socket: &Fd) -> Result<Fd> {
+    Fd::open(|| {
         let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
-        let received = net::recvmsg(socket, &mut [IoSliceMut::new(message)], &mut control, flags)?;
-        len = received.bytes;
+        let received = net::recvmsg(socket, &mut [], &mut control, flags)?;
         let fd = control.drain().find_map(|item| match item {
             RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
             _ => None,
@@ -68,8 +76,7 @@ pub fn peek_descriptor(socket: &Fd, message: &mut [u8]) -> Result<(usize, Fd)> {
         } else {
             Errno::PROTO
         })
-    })?;
-    Ok((len, fd))
+    })
 }
 
 /// Wakes the far end. If the socket is full, the far end has been woken already.

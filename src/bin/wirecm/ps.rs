@@ -88,7 +88,7 @@ fn answer(socket: &Fd, deadline: Instant) -> sys::Result<String> {
     if poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&left))? == 0 {
         return Err(Errno::TIMEDOUT);
     }
-    let (_, file) = unix::peek_descriptor(socket, &mut [0])?;
+    let file = unix::peek_descriptor(socket)?;
     let file = file.as_fd().try_clone_to_owned().map(fs::File::from);
     file.and_then(io::read_to_string).map_err(sys::from_io)
 }

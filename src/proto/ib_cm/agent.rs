@@ -132,9 +132,8 @@ impl<K: Copy, P: Peer> Agent<K, P> {
     pub fn release(&mut self, now: Instant, id: u32) {
         self.step(id, |exchange| exchange.abandon(now));
         let Some(entry) = self.entries.get_mut(&id) else { return };
-        // A peer whose process is watched is reached without loss.
         let may_be_lost =
-            entry.exchange.state == State::DisconnectSent && entry.peer.process().is_none();
+            entry.exchange.state == State::DisconnectSent && !entry.peer.is_lossless();
         if may_be_lost && self.lingering < MAX_LINGERING {
             self.lingering += usize::from(entry.owner.take().is_some());
         } else {

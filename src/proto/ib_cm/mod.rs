@@ -31,6 +31,11 @@ pub trait Peer: Copy {
 
     /// A name for the peer's process, if the caller would learn of its death.
     fn process(&self) -> Option<u16>;
+
+    /// Whether every message reaches it.
+    fn is_lossless(&self) -> bool {
+        self.process().is_some()
+    }
 }
 
 /// What an exchange tells its owner.

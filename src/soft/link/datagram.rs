@@ -10,6 +10,7 @@ use crate::soft::directory::{Key, Node, Table};
 use crate::soft::port::Path;
 use crate::soft::verbs::{Datagram, MULTICAST_QPN, QpKey};
 use crate::sys::Errno;
+use crate::sys::unix::has_ended;
 use crate::wire::Gid;
 use crate::wire::mad::{self, Mad};
 
@@ -105,6 +106,12 @@ impl Links {
                 {
                     return self.send_mad_to(base, node, path, bytes);
                 }
+                // No kernel speaks for it once it is killed, so its end must be seen from here.
+                Owner::Node(node) if node != base.directory.node() => {
+                    if self.shm.watch(base, node).is_err_and(has_ended) {
+                        self.events.push_back(LinkEvent::PeerLost(node));
+                    }
+                }
                 // Any process can say that nobody listens.
                 Owner::Nobody if shared => {
                     return self.send_mad_to(base, base.directory.node(), path, bytes);
@@ -138,10 +145,11 @@ impl Links {
         capture::mad(Direction::Sent, &base.ports[path.port], path, bytes);
         // A shortage passes, and the CM tries again.
         if base.ports[path.port].active
-            && let Err(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET | Errno::PROTONOSUPPORT) =
-                self.shm.send_datagram(base, node, &mad_along(path), bytes)
+            && let Err(errno) = self.shm.send_datagram(base, node, &mad_along(path), bytes)
+            && (has_ended(errno) || errno == Errno::PROTONOSUPPORT)
         {
             self.events.push_back(LinkEvent::Unreachable(*path, *bytes));
+            self.events.extend(has_ended(errno).then_some(LinkEvent::PeerLost(node)));
         }
     }
 

@@ -142,9 +142,10 @@ impl Links {
             self.transmit_datagrams(base, key);
         }
         self.with_udp(|udp, shm| udp.receive_forwarded(base, shm));
-        let event = self.shm.poll_event().or_else(|| self.events.pop_front());
-        if let Some(LinkEvent::PeerLost(_)) = event {
-            self.with_udp(|udp, _| udp.on_death(base));
+        let mut event = self.shm.poll_event().or_else(|| self.events.pop_front());
+        if let (Some(LinkEvent::PeerLost(node)), Some(udp)) = (&event, &mut self.udp) {
+            udp.on_death(base, &mut self.shm, *node);
+            event = None;
         }
         let event = event.or_else(|| self.udp.as_mut()?.poll_event());
         event.or_else(|| self.tcp.poll_event().map(LinkEvent::Iwarp))

@@ -177,11 +177,6 @@ impl Shm {
         })
     }
 
-    /// Links to a process, so that its end is reported as [`LinkEvent::PeerLost`].
-    pub fn watch(&mut self, base: &mut Base, node: Node) -> Result<()> {
-        self.reach(base, node).map(drop)
-    }
-
     /// Makes a datagram QP wait, if the way to `node` is congested but moving. Says whether it does.
     pub fn hold(&mut self, base: &mut Base, node: Node, key: QpKey) -> bool {
         let Some(&place) = self.places.get(&node) else { return false };

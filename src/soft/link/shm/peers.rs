@@ -18,7 +18,7 @@ use super::{Shm, Timer};
 use crate::soft::directory::{Directory, Key, Node, Table};
 use crate::soft::link::{Base, LinkEvent};
 use crate::soft::reactor::{EventFlags, Owner, Token};
-use crate::sys::{Errno, Fd, Result, unix};
+use crate::sys::{Errno, Fd, Result, is_shortage, unix};
 
 const MAGIC: [u8; 8] = *b"wirecm\0\0";
 /// Connections that have not greeted. The oldest makes way.
@@ -82,9 +82,15 @@ fn version_key(node: Node) -> Key {
     Key(Table::RingVersion, u64::from(VERSION) << Node::BITS | u64::from(node.number()))
 }
 
-/// Whether a process can share rings with this one. Another release's may not.
-pub fn is_compatible(directory: &Directory, node: Node) -> bool {
-    directory.find(version_key(node)).is_some()
+/// Fails unless a process can share rings with this one. Another release's may not.
+fn check_version(directory: &Directory, node: Node) -> Result<()> {
+    if directory.find(version_key(node)).is_some() {
+        return Ok(());
+    }
+    // A process that is ending may leave the directory before its door closes.
+    let all = directory.find_in(Key(Table::RingVersion, 0), 1 << Key::PUBLISHED_BITS);
+    let present = all.iter().any(|&(_, listed)| listed == node);
+    Err(if present { Errno::PROTONOSUPPORT } else { Errno::CONNREFUSED })
 }
 
 fn udp_only_key(node: Node) -> Key {
@@ -96,8 +102,8 @@ impl Shm {
         if !base.settings.shm {
             base.directory.publish(udp_only_key(base.directory.node()))?;
         }
-        rustix::net::listen(&self.door, libc::SOMAXCONN)?;
         base.directory.publish(version_key(base.directory.node()))?;
+        rustix::net::listen(&self.door, libc::SOMAXCONN)?;
         base.reactor.watch(&self.door, Source::Door.token(), EventFlags::IN | EventFlags::ET)
     }
 
@@ -115,10 +121,16 @@ impl Shm {
     pub(super) fn reach(&mut self, base: &mut Base, node: Node) -> Result<usize> {
         match self.places.get(&node) {
             Some(&place) => Ok(place),
-            None => self
-                .connect(base, node)
-                .inspect_err(|errno| log::debug!("cannot reach {node}: {errno}")),
+            None => self.connect(base, node).inspect_err(|&errno| match errno {
+                Errno::PROTONOSUPPORT => self.complain(node),
+                _ => log::debug!("cannot reach {node}: {errno}"),
+            }),
         }
+    }
+
+    /// Links to a process, so that its end is reported as [`LinkEvent::PeerLost`].
+    pub fn watch(&mut self, base: &mut Base, node: Node) -> Result<()> {
+        if self.places.contains_key(&node) { Ok(()) } else { self.connect(base, node).map(drop) }
     }
 
     #[cold]
@@ -130,10 +142,7 @@ impl Shm {
             return Ok(self.add(base, node, Outlet::new(medium, None), Some(inlet)));
         }
         let socket = unix::connect(&node.address())?;
-        if !is_compatible(&base.directory, node) {
-            self.complain(node);
-            return Err(Errno::PROTONOSUPPORT);
-        }
+        check_version(&base.directory, node)?;
         let (medium, memory) = Medium::create()?;
         let greeting = Greeting { magic: MAGIC, version: VERSION, node: own.number() };
         unix::send_descriptor(&socket, greeting.as_bytes(), &memory)?;
@@ -200,7 +209,7 @@ impl Shm {
         base.reactor.unwatch(&socket, Owner::Shm);
         match self.check(base, &socket) {
             Ok((node, ring)) => self.admit(base, node, ring, socket),
-            Err(errno @ (Errno::AGAIN | Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => {
+            Err(errno) if errno == Errno::AGAIN || is_shortage(errno) => {
                 if self.strangers.len() == MAX_STRANGERS {
                     base.reactor.unwatch(self.strangers.remove(0), Owner::Shm);
                 }
@@ -220,7 +229,7 @@ impl Shm {
     /// Reads the greeting, maps the ring and connects back. Only success consumes the greeting.
     fn check(&mut self, base: &mut Base, socket: &Fd) -> Result<(Node, Reader)> {
         let mut greeting = Greeting::new_zeroed();
-        let (len, memory) = unix::peek_descriptor(socket, greeting.as_mut_bytes())?;
+        let len = unix::peek(socket, greeting.as_mut_bytes())?;
         let node = Node::new(greeting.node);
         if greeting.magic == MAGIC && greeting.version != VERSION {
             self.complain(node);
@@ -230,8 +239,7 @@ impl Shm {
         {
             return Err(Errno::PROTO);
         }
-        let ring = Reader::new(Medium::attach(&memory)?);
-        drop(memory);
+        let ring = Reader::new(Medium::attach(&unix::peek_descriptor(socket)?)?);
         match self.reach(base, node) {
             Ok(place) => {
                 let Peer { outlet: Outlet { socket: Some(back), .. }, inlet: None, .. } =
@@ -244,7 +252,7 @@ impl Shm {
                 }
             }
             // It has ended already. What it wrote is still delivered; answers go nowhere.
-            Err(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET | Errno::PROTONOSUPPORT) => {
+            Err(errno) if unix::has_ended(errno) || errno == Errno::PROTONOSUPPORT => {
                 _ = self.add(base, node, Outlet::new(Medium::create()?.0, None), None);
             }
             Err(errno) => return Err(errno),

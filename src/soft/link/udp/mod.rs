@@ -145,8 +145,10 @@ impl Udp {
         }
     }
 
-    /// A process of this namespace has ended.
-    pub fn on_death(&mut self, base: &mut Base) {
+    /// A process of this namespace has ended. That becomes an event, behind what it had sent.
+    pub fn on_death(&mut self, base: &mut Base, shm: &mut Shm, node: Node) {
+        self.receive(base, shm);
+        self.events.push_back(LinkEvent::PeerLost(node));
         self.group.on_death(Instant::now());
         self.watch_group(base);
     }

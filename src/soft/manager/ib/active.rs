@@ -78,18 +78,18 @@ impl Manager {
         let transaction = u64::from(base.random.next_u32()) << 32 | u64::from(exchange);
         let mad = Mad { transaction, ece_options, message };
 
-        let node = if cx.links.shares_memory(base, &path) {
-            match owner::of(&base.directory, &message, path.destination) {
-                Owner::Node(node) => cx.links.shares_memory_with(base, &path, node).then_some(node),
-                // This process refuses it as well as any.
-                Owner::Nobody | Owner::Everyone => Some(base.directory.node()),
-            }
-        } else {
-            None
+        let shared = cx.links.shares_memory(base, &path);
+        let owner = (shared || base.ports.is_local(&path))
+            .then(|| owner::of(&base.directory, &message, path.destination));
+        let local = match owner {
+            Some(Owner::Node(node)) => Some(node),
+            // This process refuses it as well as any.
+            _ => shared.then(|| base.directory.node()),
         };
+        let node = local.filter(|&node| cx.links.shares_memory_with(base, &path, node));
         id.role = Role::Ib(Connection { exchange, watched: node.is_some(), terms });
         id.enter(State::Connection);
-        self.ib.start(Instant::now(), key, Peer { path, node }, mad, record.lifetime);
+        self.ib.start(Instant::now(), key, Peer { path, node, local }, mad, record.lifetime);
         self.ib_flush(cx);
         Ok(())
     }

@@ -33,8 +33,10 @@ pub type Agent = ib_cm::Agent<IdKey, Peer>;
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
     path: Path,
-    /// Its process, if shared memory leads there: nothing is lost on the way, and its end is seen.
+    /// Its process, if shared memory leads there, so that nothing is lost on the way.
     node: Option<Node>,
+    /// Its process, if that is on this host, so that its end is seen whatever the link.
+    local: Option<Node>,
 }
 
 impl ib_cm::Peer for Peer {
@@ -43,7 +45,11 @@ impl ib_cm::Peer for Peer {
     }
 
     fn process(&self) -> Option<u16> {
-        self.node.map(|node| node.number() as u16)
+        self.local.map(|node| node.number() as u16)
+    }
+
+    fn is_lossless(&self) -> bool {
+        self.node.is_some()
     }
 }
 
@@ -146,14 +152,15 @@ impl Manager {
         }
         let sender = owner::node_of(mad.message.sender_id());
         let node = cx.links.shares_memory_with(cx.base, &path, sender).then_some(sender);
-        self.ib_handle(cx, Peer { path, node }, &mad);
+        let local = node.or_else(|| cx.base.ports.is_local(&path).then_some(sender));
+        self.ib_handle(cx, Peer { path, node, local }, &mad);
         self.ib_flush(cx);
     }
 
     /// One of our MADs found no process to take it. `path` is the way that it went.
     pub(super) fn ib_undeliverable(&mut self, cx: &mut Context, path: Path, bytes: &[u8]) {
         if let Some(answer) = Mad::parse(bytes).ok().as_ref().and_then(ib_cm::default_answer) {
-            self.ib_handle(cx, Peer { path, node: None }, &answer);
+            self.ib_handle(cx, Peer { path, node: None, local: None }, &answer);
             self.ib_flush(cx);
         }
     }
