@@ -8,7 +8,7 @@ use super::{Event, incoming};
 use crate::backend::Backend;
 use crate::backend::cma::rdma_event_channel;
 use crate::sys::fork::Epoch;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, memory};
 
 const CLOSED: RawFd = -1;
 
@@ -23,6 +23,7 @@ pub struct Channel {
 
 impl Channel {
     pub fn create() -> Result<Arc<Self>> {
+        memory::require_room()?;
         let backend = super::backend()?;
         let fd = backend.create_channel()?.into();
         Ok(Arc::new(Self { fd, epoch: Epoch::current(), backend }))

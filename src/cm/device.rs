@@ -12,7 +12,7 @@ use crate::backend::verbs::*;
 use crate::backend::{Attachment, PortCaps};
 use crate::ibv;
 use crate::sys::fork::PerProcess;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, is_shortage};
 use crate::wire::Gid;
 
 /// What the back end knows a device by. GUIDs need not be unique, or other than zero.
@@ -70,7 +70,7 @@ impl Device {
             // SAFETY: the entry's list is alive.
             let name = unsafe { ibv::device_name(entry.device) }.to_string_lossy();
             log::warn!("cannot open {name}: {errno}");
-            if matches!(errno, Errno::MFILE | Errno::NFILE) { errno } else { Errno::NODEV }
+            shortage_or_no_device(errno)
         })?;
         Ok(Self::new(entry.identity, context, attr))
     }
@@ -149,6 +149,11 @@ impl Drop for Device {
     }
 }
 
+/// A shortage passes, so it must not look like the lack of a device.
+fn shortage_or_no_device(errno: Errno) -> Errno {
+    if is_shortage(errno) { errno } else { Errno::NODEV }
+}
+
 fn once<T: Copy>(slot: &mut Option<T>, make: impl FnOnce() -> Result<T>) -> Result<T> {
     slot.map_or_else(|| make().inspect(|&made| *slot = Some(made)), Ok)
 }
@@ -170,7 +175,7 @@ impl Listing {
         let mut count = 0;
         // SAFETY: the list has `count` devices, which live as long as it does.
         unsafe {
-            let list = ibv::get_device_list(&mut count).or(Err(Errno::NODEV))?;
+            let list = ibv::get_device_list(&mut count).map_err(shortage_or_no_device)?;
             let entry = |at| {
                 let device = *list.offset(at as isize);
                 let guid = ibv::get_device_guid(device).unwrap_or_default();
@@ -238,6 +243,14 @@ impl Table {
 
 pub(super) fn require_one() -> Result<()> {
     if Listing::take()?.entries.is_empty() { Err(Errno::NODEV) } else { Ok(()) }
+}
+
+/// Opens every device now. A shortage that is met later, when an id has just been bound to one,
+/// leaves that id of no use.
+pub(super) fn open_all() -> Result<()> {
+    let mut table = Table::get().lock();
+    let listing = table.refresh()?;
+    listing.entries.iter().try_for_each(|entry| table.open(entry).map(drop))
 }
 
 pub(super) fn find(attachment: Attachment) -> Result<Arc<Device>> {

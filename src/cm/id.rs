@@ -18,7 +18,7 @@ use crate::backend::cma::rdma_cm_id;
 use crate::backend::verbs::*;
 use crate::backend::{Backend, Id, PortCaps, PortSpace, event};
 use crate::sys::fork::Epoch;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, memory};
 
 /// It lives until [`CmId::destroy`], however many references there are.
 ///
@@ -83,6 +83,7 @@ impl CmId {
             PortSpace::Udp | PortSpace::Ipoib => IBV_QPT_UD,
             PortSpace::Tcp | PortSpace::Ib => IBV_QPT_RC,
         });
+        memory::require_room()?;
         let synchronous = channel.is_none();
         let channel = channel.map_or_else(Channel::create, Ok)?;
         let uid = registry::new_uid();

@@ -46,7 +46,7 @@ fn backend() -> Result<&'static dyn Backend> {
         device::require_one()?;
         match choice {
             Choice::Kernel => kernel::check_abi_version().map(|()| &kernel::KERNEL as _),
-            Choice::Builtin => Ok(&Soft),
+            Choice::Builtin => device::open_all().map(|()| &Soft as _),
         }
     };
     BACKEND.get_or_try_init(choose).copied()

@@ -13,7 +13,7 @@ use crate::backend::verbs::ibv_device;
 use crate::settings::{self, BackendChoice};
 use crate::sys::fork::PerProcess;
 use crate::sys::stderr::say;
-use crate::sys::{Errno, Result, boundary};
+use crate::sys::{Counter, Errno, Result, boundary, memory};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Choice {
@@ -43,7 +43,14 @@ impl Choice {
 /// The process's choice, made at the first call. What is wrong with it is said once.
 pub fn choice() -> Result<Choice> {
     static CHOICE: PerProcess<Result<Choice>> = PerProcess::new();
-    CHOICE.get().copied().unwrap_or_else(|| boundary::guard(|| *CHOICE.get_or_init(choose)))
+    CHOICE.get().copied().unwrap_or_else(|| {
+        boundary::guard(|| {
+            memory::require_room()?;
+            // With no descriptor to look with, the kernel would seem for good to have no device.
+            drop(Counter::new()?);
+            *CHOICE.get_or_init(choose)
+        })
+    })
 }
 
 fn choose() -> Result<Choice> {

@@ -7,7 +7,7 @@ use super::cq_ex::Cursor;
 use crate::backend::verbs::*;
 use crate::soft::verbs::{AhKey, ChannelKey, Cookie, CqKey, PdKey, QpKey, SrqKey};
 use crate::sys::fork::Epoch;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, memory};
 
 #[repr(C)]
 pub struct Object<Public, Key, Private = ()> {
@@ -53,6 +53,7 @@ handles! {
 pub fn create<H: Handle>(
     make: impl FnOnce(Cookie) -> Result<(H::Public, H::Key, H::Private)>,
 ) -> Result<*mut H> {
+    memory::require_room()?;
     let place = Box::into_raw(Box::new(MaybeUninit::<Whole<H>>::uninit()));
     // SAFETY: the place is ours alone, and is either filled or freed.
     unsafe {

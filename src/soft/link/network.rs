@@ -7,7 +7,7 @@ use super::{Base, Links};
 use crate::backend::PortCaps;
 use crate::backend::verbs::ibv_ah_attr;
 use crate::soft::port::{Path, PortId};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, is_shortage};
 use crate::wire::roce::PORT;
 
 /// Whether a port can reach other hosts through the UDP link.
@@ -56,9 +56,11 @@ impl Links {
         if !base.settings.shm {
             return self.need_network(base).map(drop);
         }
-        if let Err(errno) = self.open_network(base)
-            && !std::mem::replace(&mut self.warned_of_network, true)
-        {
+        let Err(errno) = self.open_network(base) else { return Ok(()) };
+        if is_shortage(errno) {
+            return Err(errno);
+        }
+        if !std::mem::replace(&mut self.warned_of_network, true) {
             log::warn!("only programs on this host can reach this one: {}", explain(errno));
         }
         Ok(())

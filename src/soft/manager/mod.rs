@@ -40,7 +40,7 @@ use super::reactor::Timers;
 use super::route::Neighbours;
 use crate::backend::verbs::ibv_qp_type;
 use crate::backend::{self, PortSpace, event};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, memory};
 
 /// The most ids that a process may have: half of its communication ids, so that a free one is soon drawn.
 const MAX_IDS: usize = 1 << 19;
@@ -190,7 +190,7 @@ impl Manager {
     }
 
     fn is_full(&self) -> bool {
-        self.ids.len() >= MAX_IDS
+        self.ids.len() >= MAX_IDS || memory::require_room().is_err()
     }
 
     /// Looks at every id, so it is for rare events only.
