@@ -2,6 +2,7 @@
 #include "process.h"
 
 #include <grp.h>
+#include <poll.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -14,6 +15,9 @@ static int turns = -1;
 pid_t spawn(void (*body)(void))
 {
 	int ends[2];
+	struct pollfd last = {.fd = turns};
+	if (poll(&last, 1, 0) == 1 && last.revents & POLLHUP)
+		close(turns);
 	MUST(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
 	pid_t child = fork();
 	MUST(child >= 0);
