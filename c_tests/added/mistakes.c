@@ -56,6 +56,23 @@ SCENARIO(cancel_a_waiting_destroy, ANY)
 	SHOW("ack", rdma_ack_cm_event(ev));
 }
 
+SCENARIO(server_listens_again_a_moment_late, IB_CM | BUILT_IN)
+{
+	static struct end second = {.name = "second client"};
+	connected(PLAIN);
+	int port = port_of(listener.id);
+	MUST(!rdma_destroy_id(listener.id));
+	open_end(&listener, RDMA_PS_TCP);
+	dial(&second, address(host, port));
+	MUST(!rdma_bind_addr(listener.id, address(host, port)) && !rdma_listen(listener.id, 1));
+	expect(&listener, RDMA_CM_EVENT_CONNECT_REQUEST);
+	puts("the request arrives");
+	MUST(!rdma_destroy_id(listener.id));
+	dial(&second, address(host, port));
+	expect(&second, RDMA_CM_EVENT_REJECTED);
+	printf("with no listener: reason %d\n", second.last.status);
+}
+
 static void *destroy_qp(void *id)
 {
 	rdma_destroy_qp(id);

@@ -65,10 +65,12 @@ pub struct Manager {
 
     neighbours: Neighbours,
     resolving: FxHashMap<IdKey, resolve::Pending>,
-    /// For ids that are resolving, and listeners whose overflow is not yet due.
+    /// For ids that are resolving or will ask again, and listeners whose overflow is not yet due.
     timers: Timers<IdKey>,
 
     ib: ib::Agent,
+    /// The id whose REQ was last answered with a REP.
+    newest_connection: Option<IdKey>,
     faults: MessageFaults,
     /// Whose each of the TCP link's listeners and connections is.
     iwarp_ids: FxHashMap<tcp::Key, IdKey>,
@@ -148,6 +150,7 @@ impl Manager {
         while let Some(key) = self.timers.pop_due(&mut cx.base.reactor, now) {
             self.resume_resolving(cx, key, now);
             self.refill(&mut cx.base.reactor, key);
+            self.make_second_try(cx, key);
         }
         self.ib_timeout(cx, now);
     }

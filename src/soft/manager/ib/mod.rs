@@ -2,10 +2,12 @@
 
 mod active;
 mod passive;
+mod second_try;
 mod terms;
 
 use std::time::Instant;
 
+use self::second_try::SecondTry;
 use self::terms::Terms;
 use super::events::{failure, plain};
 use super::id::{Id, IdKey, Role, State};
@@ -18,7 +20,7 @@ use crate::soft::port::Path;
 use crate::soft::route::administrator::BROADCAST_QKEY;
 use crate::sys::{Errno, Result};
 use crate::wire::Gid;
-use crate::wire::mad::{LookupReply, Mad, lookup_status, padded};
+use crate::wire::mad::{LookupReply, Mad, lookup_status, padded, reason};
 
 /// `RDMA_UDP_QKEY`.
 const UDP_QKEY: u32 = 0x0123_4567;
@@ -59,6 +61,7 @@ pub struct Connection {
     pub(super) exchange: u32,
     watched: bool,
     terms: Terms,
+    second_try: Option<Box<SecondTry>>,
 }
 
 impl Connection {
@@ -203,18 +206,24 @@ impl Manager {
         }
     }
 
-    fn ib_event(&mut self, cx: &Context, key: IdKey, event: ib_cm::Event) {
+    fn ib_event(&mut self, cx: &mut Context, key: IdKey, event: ib_cm::Event) {
         use ib_cm::Event::*;
         let Some(id) = self.ids.get_mut(key) else { return };
         let event = match (id.state(), event) {
             (State::Disconnected, TimeWaitOver) => plain(event::TIMEWAIT_EXIT),
-            (State::Connection, Replied { reply, ece_options }) => id.on_reply(&reply, ece_options),
+            (State::Connection, Replied { reply, ece_options }) => {
+                self.newest_connection = Some(key);
+                id.on_reply(&reply, ece_options)
+            }
             (State::Connection, LookedUp { reply, ece_options }) => {
                 id.on_lookup_reply(&cx.base.ports, &reply, ece_options)
             }
             (State::Connection, Established) => plain(event::ESTABLISHED),
             (State::Connection, TimedOut) => failure(event::UNREACHABLE, Errno::TIMEDOUT),
             (State::Connection, Rejected(reject)) => {
+                if reject.reason == reason::NO_LISTENER && self.await_second_try(cx, key) {
+                    return;
+                }
                 let private_data = reject.private_data.to_vec();
                 let param = Param::Conn(ConnParam { private_data, ..ConnParam::default() });
                 Event { status: reject.reason.into(), param, ..plain(event::REJECTED) }

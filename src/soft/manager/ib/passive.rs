@@ -38,9 +38,12 @@ impl Manager {
             .filter(|(_, listener)| listener.hears(ports, &peer.path));
         let Some((service, listener)) = found else {
             // Linux gives a port that is listened on, but at another address, the consumer's reason.
-            let listened = candidates.last().is_some_and(|&(service, unmatched)| {
-                cx.base.directory.find(service.listener_key(unmatched)).is_some()
-            });
+            // One that another process has begun since the request was sent here does not count.
+            let directory = &cx.base.directory;
+            let mut nodes = (candidates.iter().rev())
+                .map(|&(service, scope)| directory.find(service.listener_key(scope)));
+            let listened = nodes.next().flatten().is_some()
+                && nodes.flatten().all(|node| node == directory.node());
             return Err(if listened { reason::CONSUMER } else { reason::NO_LISTENER });
         };
         let (qp_type, pkey) = inspect(&mad.message)?;
@@ -81,7 +84,12 @@ impl Manager {
             let param = Param::Ud(UdParam { private_data: data.to_vec(), ..UdParam::default() });
             Event { param, ..Event::default() }
         };
-        id.role = Role::Ib(Connection { exchange, watched: peer.node.is_some(), terms });
+        id.role = Role::Ib(Connection {
+            exchange,
+            watched: peer.node.is_some(),
+            terms,
+            second_try: None,
+        });
         let key = id.key;
         self.ib.admit(exchange, key, peer, mad);
         self.announce(listener, key, details);
