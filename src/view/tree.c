@@ -124,25 +124,33 @@ static void rate(struct walk *walk, const struct ibv_port_attr *port)
 	     speeds[speed].name);
 }
 
-static void gid_table(struct walk *walk, struct ibv_context *context, int number, int length)
+/* Programs read the table a file at a time, so asking for all of it each time would be quadratic. */
+static bool gid_matters(struct walk *walk, const char *device, int number, int index)
+{
+	static const char *const tables[] = {"gids", "gid_attrs/types", "gid_attrs/ndevs"};
+
+	for (size_t i = 0; i < sizeof(tables) / sizeof(*tables); i++)
+		if (enter(walk, CLASS "/%s/ports/%d/%s/%d", device, number, tables[i], index))
+			return true;
+	return enter(walk, CLASS "/%s/device/net", device);
+}
+
+static void gid(struct walk *walk, struct ibv_context *context, int number, int index)
 {
 	const char *device = context->device->name;
 	char name[PATH_ROOM], netdev[IF_NAMESIZE];
+	struct ibv_gid_entry entry = {0};
+	bool used = !ibv_query_gid_ex(context, number, index, &entry, 0);
+	bool named = used && if_indextoname(entry.ndev_ifindex, netdev);
+	const char *type = entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? "RoCE v2\n" : "IB/RoCE v1\n";
 
-	for (int index = 0; index < length; index++) {
-		struct ibv_gid_entry entry = {0};
-		bool used = !ibv_query_gid_ex(context, number, index, &entry, 0);
-		bool named = used && if_indextoname(entry.ndev_ifindex, netdev);
-		const char *type = entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? "RoCE v2\n" : "IB/RoCE v1\n";
-
-		enter(walk, CLASS "/%s/ports/%d", device, number);
-		identifier(walk, row(name, "gids", index), &entry.gid, sizeof(entry.gid));
-		add(walk, row(name, "gid_attrs/types", index), NODE_FILE, used ? type : "");
-		file(walk, row(name, "gid_attrs/ndevs", index), "%s%s", named ? netdev : "", named ? "\n" : "");
-		/* Programs take the first name here for the way to a peer, which loopback is not. */
-		if (named && strcmp(netdev, "lo") && enter(walk, CLASS "/%s/device/net/%s", device, netdev))
-			file(walk, "ifindex", "%u\n", entry.ndev_ifindex);
-	}
+	enter(walk, CLASS "/%s/ports/%d", device, number);
+	identifier(walk, row(name, "gids", index), &entry.gid, sizeof(entry.gid));
+	add(walk, row(name, "gid_attrs/types", index), NODE_FILE, used ? type : "");
+	file(walk, row(name, "gid_attrs/ndevs", index), "%s%s", named ? netdev : "", named ? "\n" : "");
+	/* Programs take the first name here for the way to a peer, which loopback is not. */
+	if (named && strcmp(netdev, "lo") && enter(walk, CLASS "/%s/device/net/%s", device, netdev))
+		file(walk, "ifindex", "%u\n", entry.ndev_ifindex);
 }
 
 static void port(struct walk *walk, struct ibv_context *context, int number)
@@ -172,7 +180,9 @@ static void port(struct walk *walk, struct ibv_context *context, int number)
 		if (!ibv_query_pkey(context, number, index, &pkey))
 			file(walk, row(name, "pkeys", index), "0x%04x\n", be16toh(pkey));
 	}
-	gid_table(walk, context, number, attr.gid_tbl_len);
+	for (int index = 0; index < attr.gid_tbl_len; index++)
+		if (gid_matters(walk, context->device->name, number, index))
+			gid(walk, context, number, index);
 }
 
 static void describe(struct walk *walk, struct ibv_context *context)
