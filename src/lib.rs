@@ -10,6 +10,7 @@ pub mod cm;
 pub mod ibv;
 pub mod kernel;
 pub mod proto;
+pub mod rsocket;
 pub mod settings;
 pub mod soft;
 pub mod sys;

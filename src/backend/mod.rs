@@ -6,6 +6,7 @@ pub mod cma;
 mod command;
 pub mod ib;
 mod packed_path;
+pub mod rsocket;
 pub mod verbs;
 
 use std::os::fd::RawFd;

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::verbs::ibv_sa_path_rec;
 use crate::wire::Gid;
@@ -57,6 +57,29 @@ impl PackedPath {
             packet_life_time: without_selector(self.lifetime),
             // Programs find the path's flags here.
             preference: self.flags as u8,
+        }
+    }
+}
+
+impl From<ibv_sa_path_rec> for PackedPath {
+    fn from(record: ibv_sa_path_rec) -> Self {
+        let exactly = |value: u8| EXACTLY << 6 | value;
+        let label_and_hops = u32::from_be(record.flow_label) << 8 | u32::from(record.hop_limit);
+        Self {
+            flags: record.preference.into(),
+            dgid: record.dgid.into(),
+            sgid: record.sgid.into(),
+            dlid: record.dlid,
+            slid: record.slid,
+            label_and_hops: label_and_hops.to_be(),
+            traffic_class: record.traffic_class,
+            reversible: u8::from(record.reversible != 0) << 7 | 1,
+            pkey: record.pkey,
+            qos_and_sl: u16::from(record.sl).to_be(),
+            mtu: exactly(record.mtu),
+            rate: exactly(record.rate),
+            lifetime: exactly(record.packet_life_time),
+            ..Self::new_zeroed()
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::CmId;
 use super::acks::Ticket;
 use crate::backend::cma::{rdma_cm_event, rdma_conn_param, rdma_ud_param};
-use crate::backend::{Param, event};
+use crate::backend::{ConnParam, Param, event};
 use crate::sys::{Errno, Result};
 
 #[repr(C)]
@@ -48,6 +48,20 @@ impl Event {
 
     pub fn private_data(&self) -> &[u8] {
         &self.data[..self.data_len.into()]
+    }
+
+    /// What a connect request asks for, without its private data.
+    pub fn terms(&self) -> ConnParam {
+        // SAFETY: the union began as zeros, and any bytes are valid for these integers.
+        let asked = unsafe { self.public.param.conn };
+        ConnParam {
+            responder_resources: asked.responder_resources,
+            initiator_depth: asked.initiator_depth,
+            flow_control: asked.flow_control,
+            retry_count: asked.retry_count,
+            rnr_retry_count: asked.rnr_retry_count,
+            ..ConnParam::default()
+        }
     }
 
     pub fn public(&self) -> &rdma_cm_event {

@@ -8,6 +8,7 @@ use super::id::Locked;
 use super::{AddrInfo, CmId, device, ibacm, require};
 use crate::backend::cma::rdma_ib_option::RDMA_OPTION_IB_PATH;
 use crate::backend::cma::rdma_option_level::RDMA_OPTION_IB;
+use crate::backend::verbs::ibv_sa_path_rec;
 use crate::backend::{Address, Attachment, Parts, PortCaps};
 use crate::sys::{Errno, Result};
 
@@ -60,6 +61,10 @@ impl CmId {
         let mut entry = AddrInfo { source, destination, ..AddrInfo::default() };
         ibacm::add_route(&mut entry, 0).await;
         Some(entry.route).filter(|route| !route.is_empty())
+    }
+
+    pub fn paths(&self) -> Result<Vec<ibv_sa_path_rec>> {
+        Ok(self.lock()?.state.paths.clone())
     }
 
     pub fn source(&self) -> Option<Address> {

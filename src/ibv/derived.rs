@@ -38,7 +38,9 @@ unsafe fn port_attr(context: *mut ibv_context, port: u8) -> Result<ibv_port_attr
     unsafe { inline::query_port(context, port, &mut attr) }.map(|()| attr)
 }
 
-unsafe fn gid_entry(context: *mut ibv_context, port: u8, index: u32) -> Result<ibv_gid_entry> {
+/// # Safety
+/// The context is open.
+pub unsafe fn gid_entry(context: *mut ibv_context, port: u8, index: u32) -> Result<ibv_gid_entry> {
     let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
     // SAFETY: the context is open.
     unsafe { dispatch::query_gid_ex(context, port.into(), index, &mut entry, 0, size) }?;

@@ -22,6 +22,7 @@ pub mod words;
 pub use builtin::{next_cq_event, owns_device};
 pub use caps::port_caps;
 pub use choice::{Choice, choice, free_device_list, get_device_list, kernel_devices};
+pub use derived::gid_entry;
 pub use dispatch::*;
 pub use inline::{
     close_xrcd, create_qp_ex, create_srq_ex, get_srq_num, open_xrcd, poll_cq, post_recv, post_send,

@@ -6,6 +6,7 @@ pub mod ib_cm;
 pub mod mpa;
 pub mod rc;
 pub mod rdmap;
+pub mod rsocket;
 pub mod segment;
 pub mod timing;
 pub mod uc;

@@ -7,5 +7,6 @@ pub mod iwarp;
 pub mod mad;
 pub mod pcapng;
 pub mod roce;
+pub mod rsocket;
 
 pub use gid::Gid;

@@ -1,0 +1,247 @@
+//! A socket's QP, with one CQ for both directions, and the address handles that it sends to.
+
+use std::ffi::c_int;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use rustix::fs::{OFlags, fcntl_setfl};
+
+use super::id::Id;
+use super::memory::Piece;
+use crate::backend::PortCaps;
+use crate::backend::cma::RDMA_UDP_QKEY;
+use crate::backend::verbs::*;
+use crate::cm::{CmId, Device};
+use crate::ibv;
+use crate::sys::{Errno, Result};
+use crate::wire::Gid;
+use crate::wire::rsocket::stream::Region;
+
+/// The `wr_id` of every send. That of a receive is its buffer's number.
+const SEND: u64 = u64::MAX;
+const BATCH: usize = 16;
+
+pub struct Queue {
+    id: Arc<CmId>,
+    channel: *mut ibv_comp_channel,
+    cq: *mut ibv_cq,
+    qp: *mut ibv_qp,
+    inline: u32,
+    armed: bool,
+}
+
+// SAFETY: verbs objects belong to no thread.
+unsafe impl Send for Queue {}
+
+pub enum Operation<'a> {
+    Write { to: Region, immediate: Option<u32> },
+    Send,
+    SendTo(&'a Route),
+}
+
+pub struct Completion {
+    /// The number of the buffer, unless it was a send.
+    pub receive: Option<usize>,
+    pub status: u32,
+    pub len: usize,
+    pub immediate: Option<u32>,
+}
+
+impl Queue {
+    pub fn new(id: &Id, cap: ibv_qp_cap) -> Result<Self> {
+        let (context, qp_type) = id.inspect(|id| (id.verbs, id.qp_type))?;
+        let (channel, cq, qp) = (null_mut(), null_mut(), null_mut());
+        let mut queue = Self { id: Arc::clone(id), channel, cq, qp, inline: 0, armed: false };
+        let entries = (cap.max_send_wr + cap.max_recv_wr) as c_int;
+        // SAFETY: the id keeps its device open, and `queue` owns each object once it is made.
+        unsafe {
+            queue.channel = ibv::create_comp_channel(context)?;
+            queue.cq = ibv::create_cq(context, entries, null_mut(), queue.channel, 0)?;
+            let (send_cq, recv_cq) = (queue.cq, queue.cq);
+            let mut attr =
+                ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Default::default() };
+            id.create_qp(null_mut(), &mut attr)?;
+            (queue.qp, queue.inline) = (id.inspect(|id| id.qp)?, attr.cap.max_inline_data);
+        }
+        stop_blocking(queue.fd()).map(|()| queue)
+    }
+
+    /// Readable once something has completed since [`Self::arm`].
+    pub fn fd(&self) -> RawFd {
+        // SAFETY: the channel is live.
+        unsafe { (*self.channel).fd }
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the QP is live.
+        unsafe { (*self.qp).qp_num }
+    }
+
+    pub fn inline(&self) -> u32 {
+        self.inline
+    }
+
+    /// Returns whether it was done anew, after which the caller must poll. That is so unless the
+    /// queue is armed and `again` is false.
+    pub fn arm(&mut self, again: bool) -> bool {
+        let due = again || !self.armed;
+        // SAFETY: the CQ is live. If its device has gone, the id is told so.
+        self.armed = !due || unsafe { ibv::req_notify_cq(self.cq, 0) }.is_ok();
+        due
+    }
+
+    pub fn take_events(&mut self) {
+        let (mut cq, mut context) = (null_mut(), null_mut());
+        // SAFETY: the channel is live, and has only our CQ.
+        while unsafe { ibv::get_cq_event(self.channel, &mut cq, &mut context) }.is_ok() {
+            // SAFETY: as above.
+            let _ = unsafe { ibv::ack_cq_events(cq, 1) };
+            self.armed = false;
+        }
+    }
+
+    /// Some completions, and whether there may be more.
+    pub fn poll(&self) -> Result<(impl Iterator<Item = Completion> + use<>, bool)> {
+        let mut batch = [ibv_wc::default(); BATCH];
+        // SAFETY: the CQ is live, and the batch has that much room.
+        let count = unsafe { ibv::poll_cq(self.cq, BATCH as c_int, batch.as_mut_ptr()) }?;
+        let completions = batch.into_iter().take(count).map(|wc| Completion {
+            receive: (wc.wr_id != SEND).then_some(wc.wr_id as usize),
+            status: wc.status,
+            len: wc.byte_len as usize,
+            immediate: (wc.wc_flags & IBV_WC_WITH_IMM != 0).then(|| u32::from_be(wc.imm_data)),
+        });
+        Ok((completions, count == BATCH))
+    }
+
+    pub fn post_receive(&self, number: usize, mut into: Option<Piece>) -> Result<()> {
+        let (sg_list, num_sge) = list(&mut into);
+        let mut wr = ibv_recv_wr { wr_id: number as u64, next: null_mut(), sg_list, num_sge };
+        // SAFETY: the QP is live, and the device checks the piece's key.
+        unsafe { ibv::post_recv(self.qp, &mut wr, &mut null_mut()) }
+    }
+
+    /// Unless it is `signalled`, it completes only if it fails.
+    pub fn post(
+        &self,
+        operation: Operation,
+        mut from: Option<Piece>,
+        signalled: bool,
+    ) -> Result<()> {
+        let (sg_list, num_sge) = list(&mut from);
+        let mut wr = ibv_send_wr { wr_id: SEND, sg_list, num_sge, ..Default::default() };
+        if signalled {
+            wr.send_flags |= IBV_SEND_SIGNALED;
+        }
+        if from.is_some_and(|piece| piece.len() <= self.inline) {
+            wr.send_flags |= IBV_SEND_INLINE;
+        }
+        wr.opcode = match operation {
+            Operation::Write { to, immediate } => {
+                wr.wr.rdma = ibv_send_rdma { remote_addr: to.address, rkey: to.key };
+                wr.imm_data = immediate.unwrap_or(0).to_be();
+                if immediate.is_some() { IBV_WR_RDMA_WRITE_WITH_IMM } else { IBV_WR_RDMA_WRITE }
+            }
+            Operation::Send => IBV_WR_SEND,
+            Operation::SendTo(&Route { ah, qp_num, .. }) => {
+                wr.wr.ud = ibv_send_ud { ah, remote_qpn: qp_num, remote_qkey: RDMA_UDP_QKEY };
+                IBV_WR_SEND
+            }
+        };
+        // SAFETY: the QP and the route are live, and a piece's memory outlives the QP.
+        unsafe { ibv::post_send(self.qp, &mut wr, &mut null_mut()) }
+    }
+}
+
+fn list(piece: &mut Option<Piece>) -> (*mut ibv_sge, c_int) {
+    let pieces = piece.as_mut_slice();
+    (pieces.as_mut_ptr().cast(), pieces.len() as c_int)
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // Each fails if it was never made, or if the device has gone.
+        let _ = self.id.destroy_qp();
+        // SAFETY: they are NULL or ours, and every event has been acknowledged.
+        let _ = unsafe { (ibv::destroy_cq(self.cq), ibv::destroy_comp_channel(self.channel)) };
+    }
+}
+
+/// The way to a UD QP.
+pub struct Route {
+    ah: *mut ibv_ah,
+    qp_num: u32,
+    mtu: usize,
+    _owner_of_the_pd: Arc<Device>,
+}
+
+// SAFETY: verbs objects belong to no thread.
+unsafe impl Send for Route {}
+// SAFETY: nothing changes it.
+unsafe impl Sync for Route {}
+
+impl Route {
+    /// Follows the path that `id` has resolved.
+    pub fn new(id: &Id, qp_num: u32) -> Result<Self> {
+        let (device, path) =
+            id.device()?.zip(id.paths()?.into_iter().next()).ok_or(Errno::HOSTUNREACH)?;
+        let (context, port_num) = (device.context(), id.inspect(|id| id.port_num)?);
+        let mut port = ibv_port_attr::default();
+        // SAFETY: the device is open.
+        unsafe { ibv::query_port(context, port_num, &mut port) }?;
+        let mut attr = ibv_ah_attr {
+            dlid: u16::from_be(path.dlid),
+            sl: path.sl,
+            src_path_bits: u16::from_be(path.slid) as u8 & !(u8::MAX << port.lmc.min(7)),
+            static_rate: path.rate,
+            port_num,
+            ..Default::default()
+        };
+        if path.hop_limit > 1 || id.caps()?.contains(PortCaps::ETH_AH) {
+            attr.is_global = 1;
+            attr.grh = ibv_global_route {
+                dgid: path.dgid,
+                flow_label: u32::from_be(path.flow_label),
+                sgid_index: gid_index(&device, (port_num, &port), path.sgid.into())?,
+                hop_limit: path.hop_limit,
+                traffic_class: path.traffic_class,
+            };
+        }
+        // SAFETY: the device keeps its PD.
+        let ah = unsafe { ibv::create_ah(device.default_pd()?, &mut attr) }?;
+        let mtu = mtu_bytes(u32::from(path.mtu).min(port.active_mtu));
+        Ok(Self { ah, qp_num, mtu, _owner_of_the_pd: device })
+    }
+
+    pub fn mtu(&self) -> usize {
+        self.mtu
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        // SAFETY: this is its only owner.
+        let _ = unsafe { ibv::destroy_ah(self.ah) };
+    }
+}
+
+pub fn mtu_bytes(code: u32) -> usize {
+    128 << code.clamp(IBV_MTU_256, IBV_MTU_4096)
+}
+
+/// Where a port has the GID, for RoCE v2 if it has it for v1 too.
+fn gid_index(device: &Device, (number, port): (u8, &ibv_port_attr), gid: Gid) -> Result<u8> {
+    let entries = (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(|index| {
+        // SAFETY: the device is open.
+        let entry = unsafe { ibv::gid_entry(device.context(), number, index.into()) }.ok()?;
+        (Gid::from(entry.gid) == gid).then_some((entry.gid_type != IBV_GID_TYPE_ROCE_V2, index))
+    });
+    entries.min().map(|(_, index)| index).ok_or(Errno::ADDRNOTAVAIL)
+}
+
+/// For the descriptor of a channel that the caller owns.
+pub fn stop_blocking(channel: RawFd) -> Result<()> {
+    // SAFETY: the channel keeps it open.
+    fcntl_setfl(unsafe { BorrowedFd::borrow_raw(channel) }, OFlags::NONBLOCK)
+}

@@ -1,0 +1,44 @@
+//! Which descriptors are sockets, and which are sets of them.
+
+#![forbid(unsafe_code)]
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
+
+use super::{Set, Socket};
+use crate::sys::fork::PerProcess;
+use crate::sys::{Errno, Result};
+
+/// It owns its descriptor, and must leave the table before it closes it.
+#[derive(Clone)]
+pub enum Entry {
+    Socket(Arc<Socket>),
+    Set(Arc<Set>),
+}
+
+static TABLE: PerProcess<RwLock<FxHashMap<RawFd, Entry>>> = PerProcess::new();
+
+pub fn insert(fd: RawFd, entry: Entry) {
+    let stale = TABLE.get_or_init(RwLock::default).write().insert(fd, entry);
+    // The program gave that one to `close` instead of `rclose`. Dropping it would close the new one.
+    std::mem::forget(stale);
+}
+
+pub fn remove(fd: RawFd) -> Option<Entry> {
+    TABLE.get()?.write().remove(&fd)
+}
+
+pub fn get(fd: RawFd) -> Option<Entry> {
+    TABLE.get()?.read().get(&fd).cloned()
+}
+
+pub fn socket(fd: RawFd) -> Result<Arc<Socket>> {
+    if let Some(Entry::Socket(socket)) = get(fd) { Ok(socket) } else { Err(Errno::BADF) }
+}
+
+pub fn set(fd: RawFd) -> Option<Arc<Set>> {
+    if let Some(Entry::Set(set)) = get(fd) { Some(set) } else { None }
+}
