@@ -48,7 +48,7 @@ pub fn seal(buffer: &mut [u8], segment_len: usize) -> usize {
 }
 
 fn checksum(bytes: &[u8]) -> [u8; CRC_LEN] {
-    crc32c::crc32c(bytes).to_le_bytes()
+    crc_fast::crc32_iscsi(bytes).to_le_bytes()
 }
 
 #[cfg(test)]
