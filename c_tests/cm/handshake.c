@@ -243,7 +243,7 @@ SCENARIO(slow_accept, IB_CM)
 	exchange(&client, &server);
 }
 
-SCENARIO(peer_never_answers, ROCE | ALONE | SLOW)
+SCENARIO(peer_never_answers, ROCE | SLOW)
 {
 	MUST(shell("ip neigh replace 192.0.2.77 lladdr 02:00:00:00:00:77 dev eth0"));
 	dial(&client, address("192.0.2.77", UNUSED_PORT));
