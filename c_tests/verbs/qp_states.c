@@ -178,7 +178,7 @@ SCENARIO(error_state_flushes_in_order, IB_CM)
 	async_event_within(&client, QUIET_MS);
 }
 
-SCENARIO(posting_in_the_error_state, ANY)
+SCENARIO(posting_in_the_error_state, ANY | BUILT_IN)
 {
 	rc_pair();
 	MUST(!set_state(&client, IBV_QPS_ERR));
