@@ -48,6 +48,8 @@ impl Socket {
         // Without it datagrams arrive one at a time, which is only slower.
         let _ = socket.set(SOL_UDP, libc::UDP_GRO, 1);
         socket.enable(IPPROTO_IP, &[libc::IP_RECVTOS, libc::IP_RECVTTL])?;
+        // Only on an IPv4 socket is it the default to hear the groups that other sockets have joined.
+        socket.enable(IPPROTO_IP, &[libc::IP_MULTICAST_ALL])?;
         let any = if socket.ipv6 {
             sockopt::set_ipv6_v6only(&socket, false)?;
             socket.enable(IPPROTO_IPV6, &[libc::IPV6_RECVPKTINFO, libc::IPV6_FLOWINFO])?;
