@@ -56,7 +56,7 @@ SCENARIO(cancel_a_waiting_destroy, ANY)
 	SHOW("ack", rdma_ack_cm_event(ev));
 }
 
-SCENARIO(server_listens_again_a_moment_late, IB_CM | BUILT_IN)
+SCENARIO(server_listens_again_a_moment_late, ANY | BUILT_IN)
 {
 	static struct end second = {.name = "second client"};
 	connected(PLAIN);
@@ -70,7 +70,7 @@ SCENARIO(server_listens_again_a_moment_late, IB_CM | BUILT_IN)
 	MUST(!rdma_destroy_id(listener.id));
 	dial(&second, address(host, port));
 	expect(&second, RDMA_CM_EVENT_REJECTED);
-	printf("with no listener: reason %d\n", second.last.status);
+	printf("with no listener: status %d\n", second.last.status);
 }
 
 static void *destroy_qp(void *id)

@@ -2,6 +2,7 @@
 //! capabilities name.
 
 use super::id::{IdKey, State};
+use super::second_try::Call;
 use super::{Context, Manager};
 use crate::backend::verbs::{IBV_EVENT_COMM_EST, IBV_QPS_ERR, ibv_qp_attr};
 use crate::backend::{ConnParam, Ece, PortCaps};
@@ -54,6 +55,17 @@ impl Manager {
     ) -> Result<()> {
         self.ids[key].expect(State::RouteResolved)?;
         self.ids[key].qpn = Some(param.qp_num);
+        self.ids[key].call = Some(Call::new(param, ece));
+        self.send_request(cx, key, param, ece)
+    }
+
+    pub(super) fn send_request(
+        &mut self,
+        cx: &mut Context,
+        key: IdKey,
+        param: &ConnParam,
+        ece: Ece,
+    ) -> Result<()> {
         match self.cm(cx, key)? {
             Cm::Ib => self.ib_connect(cx, key, param, ece),
             Cm::Iwarp => self.iwarp_connect(cx, key, param),

@@ -10,6 +10,7 @@ use super::listener::Listener;
 use super::multicast::MembershipKey;
 use super::options::Options;
 use super::port_space::Binding;
+use super::second_try::Call;
 use super::{ib, iwarp};
 use crate::backend::verbs::{IBV_QPT_UD, ibv_qp_type};
 use crate::backend::{Address, PortSpace};
@@ -104,6 +105,7 @@ pub struct Id {
     pub path: Option<PathRecord>,
     /// The QP that was named to connect or accept.
     pub qpn: Option<u32>,
+    pub call: Option<Box<Call>>,
     pub memberships: Vec<MembershipKey>,
 
     /// The places of its events in its channel's queue, oldest first.
@@ -130,6 +132,7 @@ impl Id {
             far: None,
             path: None,
             qpn: None,
+            call: None,
             memberships: Vec::new(),
             waiting: VecDeque::new(),
             handed_out: 0,

@@ -231,6 +231,14 @@ impl Manager {
             Change::Failed(errno) => {
                 Event { param: param(0, 0), ..failure(failure_kind(errno), errno) }
             }
+            Change::NoListener(qp) => {
+                let key = self.iwarp_ids.get(&link).copied();
+                if key.is_some_and(|key| self.await_second_try(cx, key)) {
+                    return;
+                }
+                cx.base.verbs.stop_qp(qp);
+                Event { param: param(0, 0), ..failure(event::REJECTED, Errno::CONNREFUSED) }
+            }
             Change::Closed => plain(event::DISCONNECTED),
         };
         let Some(&key) = self.iwarp_ids.get(&link) else { return };
@@ -243,6 +251,8 @@ impl Manager {
         }
         if event.kind != event::ESTABLISHED {
             id.enter(State::Disconnected);
+        } else {
+            self.call_answered(key);
         }
         self.report(key, event);
     }

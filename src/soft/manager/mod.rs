@@ -19,6 +19,7 @@ mod options;
 mod policy;
 mod port_space;
 mod resolve;
+mod second_try;
 mod summary;
 
 use std::os::fd::RawFd;
@@ -67,10 +68,10 @@ pub struct Manager {
     resolving: FxHashMap<IdKey, resolve::Pending>,
     /// For ids that are resolving or will ask again, and listeners whose overflow is not yet due.
     timers: Timers<IdKey>,
+    /// The id whose request a server took last.
+    newest_connection: Option<IdKey>,
 
     ib: ib::Agent,
-    /// The id whose REQ was last answered with a REP.
-    newest_connection: Option<IdKey>,
     faults: MessageFaults,
     /// Whose each of the TCP link's listeners and connections is.
     iwarp_ids: FxHashMap<tcp::Key, IdKey>,

@@ -103,6 +103,11 @@ fn described_by_others(directory: &Directory, service: Service) -> SmallVec<[Cla
     claims
 }
 
+pub fn is_bound_by_other(directory: &Directory, service: Service) -> bool {
+    directory.held_by_other(brief_row(service))
+        || !described_by_others(directory, service).is_empty()
+}
+
 /// This process's bindings.
 #[derive(Default)]
 pub struct PortSpaces {

@@ -10,7 +10,7 @@ use crate::proto::rdmap::{End, MIN_ROOM, Stream};
 use crate::soft::capture::Tap;
 use crate::soft::link::Base;
 use crate::soft::reactor::{EventFlags, Owner};
-use crate::soft::verbs::QpKey;
+use crate::soft::verbs::{Carrier, QpKey};
 use crate::sys::tcp::Socket;
 use crate::sys::{Errno, Result};
 
@@ -212,7 +212,15 @@ impl Connection {
 
     /// Closes the socket at once.
     pub fn end(mut self, base: &mut Base, shared: &mut Shared, why: Errno) {
-        self.detach(base, shared, why, &[]);
+        if let (&Phase::AwaitReply(_, own), Errno::CONNREFUSED) = (&self.phase, why) {
+            shared.by_qp.remove(&own.qp);
+            if let Some(mut qp) = base.verbs.queues(own.qp) {
+                qp.set_carrier(Carrier::None);
+            }
+            self.report(shared, Change::NoListener(own.qp), &[]);
+        } else {
+            self.detach(base, shared, why, &[]);
+        }
         base.reactor.unwatch(&self.socket, Owner::Tcp);
         shared.timers.cancel(self.key);
         shared.strangers.remove(&self.key);

@@ -50,11 +50,13 @@ pub struct Request {
     pub wanted: Depths,
 }
 
-/// What has become of a connection. Nothing follows `Failed` or `Closed`.
+/// What has become of a connection. Nothing follows the last three.
 #[derive(Debug)]
 pub enum Change {
     Requested(Request),
     Established(Depths),
+    /// TCP has refused it. The queue pair is as it was, for the manager to use again or to stop.
+    NoListener(QpKey),
     /// It was never established.
     Failed(Errno),
     Closed,

@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use super::second_try::SecondTry;
 use super::terms::Terms;
 use super::{ACK_DELAY, Connection, MAX_RETRY_COUNT, PSN_COUNT, Peer, default_qkey, fit};
 use crate::backend::verbs::{IBV_MTU_256, IBV_MTU_4096, IBV_QPT_RC, IBV_QPT_UC};
@@ -30,18 +29,6 @@ impl Manager {
         key: IdKey,
         param: &ConnParam,
         ece: Ece,
-    ) -> Result<()> {
-        let second_try = self.plan_second_try(key, param, ece);
-        self.send_request(cx, key, param, ece, second_try)
-    }
-
-    pub(super) fn send_request(
-        &mut self,
-        cx: &mut Context,
-        key: IdKey,
-        param: &ConnParam,
-        ece: Ece,
-        second_try: Option<Box<SecondTry>>,
     ) -> Result<()> {
         let exchange = self.draw_exchange(cx.base);
         let (id, base) = (&mut self.ids[key], &mut *cx.base);
@@ -100,7 +87,7 @@ impl Manager {
             _ => shared.then(|| base.directory.node()),
         };
         let node = local.filter(|&node| cx.links.shares_memory_with(base, &path, node));
-        id.role = Role::Ib(Connection { exchange, watched: node.is_some(), terms, second_try });
+        id.role = Role::Ib(Connection { exchange, watched: node.is_some(), terms });
         id.enter(State::Connection);
         self.ib.start(Instant::now(), key, Peer { path, node, local }, mad, record.lifetime);
         self.ib_flush(cx);

@@ -2,12 +2,10 @@
 
 mod active;
 mod passive;
-mod second_try;
 mod terms;
 
 use std::time::Instant;
 
-use self::second_try::SecondTry;
 use self::terms::Terms;
 use super::events::{failure, plain};
 use super::id::{Id, IdKey, Role, State};
@@ -61,7 +59,6 @@ pub struct Connection {
     pub(super) exchange: u32,
     watched: bool,
     terms: Terms,
-    second_try: Option<Box<SecondTry>>,
 }
 
 impl Connection {
@@ -208,22 +205,30 @@ impl Manager {
 
     fn ib_event(&mut self, cx: &mut Context, key: IdKey, event: ib_cm::Event) {
         use ib_cm::Event::*;
-        let Some(id) = self.ids.get_mut(key) else { return };
+        if !self.ids.contains_key(key) {
+            return;
+        }
+        let unheard = match &event {
+            Rejected(reject) => reject.reason == reason::NO_LISTENER,
+            LookedUp { reply, .. } => reply.status == lookup_status::NO_LISTENER,
+            _ => false,
+        };
+        if unheard && self.await_second_try(cx, key) {
+            return;
+        }
+        if matches!(event, Replied { .. }) {
+            self.call_answered(key);
+        }
+        let id = &mut self.ids[key];
         let event = match (id.state(), event) {
             (State::Disconnected, TimeWaitOver) => plain(event::TIMEWAIT_EXIT),
-            (State::Connection, Replied { reply, ece_options }) => {
-                self.newest_connection = Some(key);
-                id.on_reply(&reply, ece_options)
-            }
+            (State::Connection, Replied { reply, ece_options }) => id.on_reply(&reply, ece_options),
             (State::Connection, LookedUp { reply, ece_options }) => {
                 id.on_lookup_reply(&cx.base.ports, &reply, ece_options)
             }
             (State::Connection, Established) => plain(event::ESTABLISHED),
             (State::Connection, TimedOut) => failure(event::UNREACHABLE, Errno::TIMEDOUT),
             (State::Connection, Rejected(reject)) => {
-                if reject.reason == reason::NO_LISTENER && self.await_second_try(cx, key) {
-                    return;
-                }
                 let private_data = reject.private_data.to_vec();
                 let param = Param::Conn(ConnParam { private_data, ..ConnParam::default() });
                 Event { status: reject.reason.into(), param, ..plain(event::REJECTED) }

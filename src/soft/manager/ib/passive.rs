@@ -84,12 +84,7 @@ impl Manager {
             let param = Param::Ud(UdParam { private_data: data.to_vec(), ..UdParam::default() });
             Event { param, ..Event::default() }
         };
-        id.role = Role::Ib(Connection {
-            exchange,
-            watched: peer.node.is_some(),
-            terms,
-            second_try: None,
-        });
+        id.role = Role::Ib(Connection { exchange, watched: peer.node.is_some(), terms });
         let key = id.key;
         self.ib.admit(exchange, key, peer, mad);
         self.announce(listener, key, details);
