@@ -271,3 +271,11 @@ SCENARIO(bad_request_in_a_list, IB_CM)
 	completion(&client);
 	no_completion(&client);
 }
+
+SCENARIO(reset_discards_completions, IB_CM | BUILT_IN)
+{
+	pair(IBV_QPT_RC);
+	post_recv(&client, 8);
+	MUST(!set_state(&client, IBV_QPS_ERR) && !set_state(&client, IBV_QPS_RESET));
+	no_completion(&client);
+}
