@@ -1,20 +1,20 @@
 //! Surviving `fork`: the child closes every internal descriptor and starts with fresh state.
 
 use std::cell::UnsafeCell;
-use std::collections::BTreeSet;
 use std::marker::PhantomData;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use once_cell::sync::OnceCell;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 static EPOCH: AtomicU32 = AtomicU32::new(0);
 
 /// Held across `fork`, so that no descriptor is open but unlisted when the child is made.
-static INTERNAL: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static INTERNAL: Mutex<FxHashSet<RawFd>> = Mutex::new(FxHashSet::with_hasher(FxBuildHasher));
 
-type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
+type Descriptors = MutexGuard<'static, FxHashSet<RawFd>>;
 
 struct Held(UnsafeCell<Option<Descriptors>>);
 
@@ -78,20 +78,26 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     EPOCH.fetch_add(1, Ordering::Relaxed);
     if let Some(mut descriptors) = release() {
-        for &fd in descriptors.iter() {
+        // A handler may run where the allocator must not, and this keeps the set's memory.
+        for fd in descriptors.drain() {
             // SAFETY: its owner belongs to the old epoch, so it will not close it again.
             unsafe { rustix::io::close(fd) };
         }
-        // A handler may run where the allocator must not.
-        std::mem::forget(std::mem::take(&mut *descriptors));
     }
 }
 
 /// A lazily made static that a forked child sees as not made yet.
 ///
-/// The parent's value is leaked in the child, never dropped: another thread may have been half way
-/// through changing it.
-pub struct PerProcess<T>(AtomicPtr<(Epoch, OnceCell<T>)>, PhantomData<OnceCell<T>>);
+/// The parent's value is never dropped in the child: another thread may have been half way through
+/// changing it.
+pub struct PerProcess<T>(AtomicPtr<Generation<T>>, PhantomData<OnceCell<T>>);
+
+struct Generation<T> {
+    epoch: Epoch,
+    cell: OnceCell<T>,
+    /// Keeps the parent's within reach, so that a leak checker in the child does not report it.
+    _inherited: *mut Self,
+}
 
 impl<T> PerProcess<T> {
     #[expect(clippy::new_without_default, reason = "it is only of use as a static")]
@@ -102,7 +108,7 @@ impl<T> PerProcess<T> {
     #[inline]
     pub fn get(&'static self) -> Option<&'static T> {
         // SAFETY: the pointer is null or a leaked box.
-        let (epoch, cell) = unsafe { self.0.load(Ordering::Acquire).as_ref() }?;
+        let Generation { epoch, cell, .. } = unsafe { self.0.load(Ordering::Acquire).as_ref() }?;
         if epoch.is_current() { cell.get() } else { None }
     }
 
@@ -123,10 +129,14 @@ impl<T> PerProcess<T> {
             let seen = self.0.load(Ordering::Acquire);
             // SAFETY: the pointer is null or a leaked box.
             match unsafe { seen.as_ref() } {
-                Some((epoch, cell)) if epoch.is_current() => return cell,
+                Some(Generation { epoch, cell, .. }) if epoch.is_current() => return cell,
                 _ => install_handlers(),
             }
-            let fresh = Box::into_raw(Box::new((Epoch::current(), OnceCell::new())));
+            let fresh = Box::into_raw(Box::new(Generation {
+                epoch: Epoch::current(),
+                cell: OnceCell::new(),
+                _inherited: seen,
+            }));
             if self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Relaxed).is_err() {
                 // SAFETY: another thread won, so nobody else has seen this box.
                 drop(unsafe { Box::from_raw(fresh) });
