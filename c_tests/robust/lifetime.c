@@ -20,7 +20,8 @@ static pthread_t start_thread(void *(*body)(void *))
 	return thread;
 }
 
-SCENARIO(fork_at_any_moment, ANY)
+/* Not on the kernel's devices: rxe and siw let no child post through a context that it inherited. */
+SCENARIO(fork_at_any_moment, ANY | BUILT_IN)
 {
 	choose_stream(0);
 	join_at(host, &client, &server);
@@ -46,7 +47,7 @@ static void fork_beside_the_first_call(void)
 	MUST(!pthread_join(busy, NULL));
 }
 
-SCENARIO(fork_during_the_first_call, ANY)
+SCENARIO(fork_during_the_first_call, ANY | BUILT_IN)
 {
 	choose_stream(0);
 	for (long round = 0; round < rounds(60); round++, progressed()) {
