@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod arrival;
+mod batch;
 mod connection;
 mod flow;
 mod group;

@@ -1,0 +1,195 @@
+//! Datagrams of one flow that leave together, cut into the trains that the kernel takes as one.
+
+use std::ops::Range;
+
+use super::flow::Flow;
+use crate::soft::capture::{self, Direction};
+use crate::sys::udp::{MAX_SEGMENTED_LEN, MAX_SEGMENTS, MAX_TRAINS, Route, Socket, Train};
+use crate::sys::{Errno, Result};
+use crate::wire::roce::ip::Envelope;
+use crate::wire::roce::{MAX_PACKET_LEN, icrc};
+
+/// From this length on a batch leaves once its last train is whole, since each train costs a pass
+/// through the kernel. It then stays in the processor's cache while it is written, sealed and sent.
+const ENOUGH: usize = MAX_SEGMENTED_LEN;
+const ROOM: usize = ENOUGH + MAX_SEGMENTED_LEN + MAX_PACKET_LEN;
+
+#[derive(Default)]
+pub struct Batch {
+    pub flow: Flow,
+    /// The datagrams end to end, each with room for its ICRC.
+    bytes: Vec<u8>,
+    /// Where each datagram ends.
+    ends: Vec<usize>,
+    /// The datagram that follows each whole train.
+    cuts: Vec<usize>,
+    /// How many datagrams have been sent or lost.
+    done: usize,
+    /// Whether the capture has them, or is to do without them.
+    pub recorded: bool,
+}
+
+impl Batch {
+    pub fn with_room() -> Self {
+        Self { bytes: vec![0; ROOM], ..Self::default() }
+    }
+
+    /// A copy to be sent later, with no room for more.
+    pub fn compact_copy(&self) -> Self {
+        let bytes = self.bytes[..self.len()].to_vec();
+        Self { bytes, ends: self.ends.clone(), cuts: self.cuts.clone(), ..*self }
+    }
+
+    pub fn clear(&mut self) {
+        self.ends.clear();
+        self.cuts.clear();
+        (self.done, self.recorded) = (0, false);
+    }
+
+    pub fn count(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.len() >= ENOUGH
+            && (self.cuts.last() == Some(&self.count()) || self.len() + MAX_PACKET_LEN > ROOM)
+    }
+
+    /// Adds the packet that `write` makes, if it makes one.
+    ///
+    /// A train is a run of datagrams of one length, and perhaps a shorter one at the end.
+    #[inline]
+    pub fn add(&mut self, write: impl FnOnce(&mut [u8]) -> Option<usize>) -> bool {
+        let (start, index) = (self.len(), self.count());
+        let Some(len) = write(&mut self.bytes[start..]).map(|len| len + icrc::LEN) else {
+            return false;
+        };
+        self.ends.push(start + len);
+        let mut first = self.cuts.last().copied().unwrap_or(0);
+        if len > self.datagram_len(first) {
+            self.cuts.push(index);
+            first = index;
+        }
+        let (segment, count) = (self.datagram_len(first), index + 1 - first);
+        if len < segment || count == MAX_SEGMENTS || (count + 1) * segment > MAX_SEGMENTED_LEN {
+            self.cuts.push(index + 1);
+        }
+        true
+    }
+
+    fn len(&self) -> usize {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    fn span(&self, datagrams: Range<usize>) -> Range<usize> {
+        let start = datagrams.start.checked_sub(1).map_or(0, |before| self.ends[before]);
+        start..self.ends[datagrams.end - 1]
+    }
+
+    fn datagram_len(&self, index: usize) -> usize {
+        self.span(index..index + 1).len()
+    }
+
+    pub fn record(&mut self, on: &Envelope) {
+        if capture::is_on() && !std::mem::replace(&mut self.recorded, true) {
+            for index in 0..self.count() {
+                let Range { start, end } = self.span(index..index + 1);
+                capture::roce(Direction::Sent, on, &self.bytes[start..end - icrc::LEN]);
+            }
+        }
+    }
+
+    /// Sends what is left, doing without whatever the kernel refuses.
+    pub fn send_somehow(
+        &mut self,
+        socket: &Socket,
+        on: &Envelope,
+        segmenting: &mut bool,
+    ) -> Result<()> {
+        let route = self.flow.route();
+        let mut outcome = self.send(socket, on, &route, *segmenting);
+        if matches!(outcome, Err(errno) if errno != Errno::AGAIN && errno != Errno::NOBUFS) {
+            // An ICMP error about an earlier datagram fails one call.
+            outcome = self.send(socket, on, &route, *segmenting);
+        }
+        if *segmenting && matches!(outcome, Err(Errno::IO | Errno::INVAL)) {
+            // Old kernels, IPsec and interfaces without checksum offload take no trains.
+            outcome = self.send(socket, on, &route, false);
+            *segmenting = outcome.is_err();
+        }
+        if outcome == Err(Errno::INVAL) && !on.is_ipv4() {
+            // While any program has an exclusive lease on a flow label, all labels need a lease.
+            outcome = self.send(socket, on, &Route { flow_label: 0, ..route }, *segmenting);
+        }
+        outcome
+    }
+
+    fn send(&mut self, socket: &Socket, on: &Envelope, route: &Route, trains: bool) -> Result<()> {
+        while self.done < self.count() {
+            // The first datagram of each train, and then one past the last.
+            let mut cuts = [self.done; MAX_TRAINS + 1];
+            let mut count = 0;
+            while count < MAX_TRAINS && cuts[count] < self.count() {
+                let first = cuts[count];
+                count += 1;
+                cuts[count] = if trains { self.end_of_train(first) } else { first + 1 };
+                for (id, index) in (0..).zip(first..cuts[count]) {
+                    let span = self.span(index..index + 1);
+                    icrc::seal(on, id, &mut self.bytes[span]);
+                }
+            }
+            let train = |cut: &[usize]| Train {
+                bytes: &self.bytes[self.span(cut[0]..cut[1])],
+                segment: self.datagram_len(cut[0]),
+            };
+            self.done = cuts[socket.send(route, cuts[..=count].windows(2).map(train))?];
+        }
+        Ok(())
+    }
+
+    fn end_of_train(&self, first: usize) -> usize {
+        let next = self.cuts.partition_point(|&cut| cut <= first);
+        self.cuts.get(next).copied().unwrap_or(self.count())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Where the trains end, in the first batch that datagrams of these lengths make.
+    fn trains(lens: &[usize]) -> Vec<usize> {
+        let mut batch = Batch::with_room();
+        for len in lens {
+            if !batch.is_full() {
+                batch.add(|_| Some(len - icrc::LEN));
+            }
+        }
+        let next = |&first: &usize| (first < batch.count()).then(|| batch.end_of_train(first));
+        std::iter::successors(next(&0), next).collect()
+    }
+
+    #[test]
+    fn a_batch_is_full_at_the_end_of_a_train() {
+        assert_eq!(trains(&[4112; 100]), [15, 30]);
+        let writes = [&[4128], &[4112; 15][..]].concat().repeat(4);
+        assert_eq!(trains(&writes), [2, 16, 18]);
+    }
+
+    #[test]
+    fn trains_that_never_end_fill_the_room_and_no_more() {
+        let rising: Vec<_> = (4000..4100).collect();
+        assert_eq!(trains(&rising).last(), Some(&33));
+    }
+
+    #[test]
+    fn a_train_ends_after_a_shorter_datagram_or_before_a_longer_one() {
+        assert_eq!(trains(&[1056, 1040, 1040, 1040, 100, 20, 1056]), [2, 5, 6, 7]);
+    }
+
+    #[test]
+    fn a_train_keeps_to_the_kernels_limits() {
+        assert_eq!(trains(&[4112; 20]), [15, 20]);
+        assert_eq!(trains(&[24; 100]), [64, 100]);
+    }
+}
