@@ -62,7 +62,8 @@ pub struct Udp {
     pub memberships: Memberships,
     connections: SecondaryMap<QpKey, Box<Connection>>,
     /// The bytes that all connections together keep on their way. The peer's socket buffer is
-    /// taken to be like ours, and to lose half of its room to the kernel's overhead.
+    /// taken to be like ours. The kernel charges a lone datagram up to 2.25 times its length, and
+    /// may give back a quarter of the buffer late, which leaves a third.
     window: usize,
     /// How many connections share that.
     busy: usize,
@@ -86,7 +87,7 @@ impl Udp {
         let now = Instant::now();
         let group = Group::join(base, now)?;
         let mut udp = Self {
-            window: group.socket.receive_capacity().unwrap_or(0) / 4,
+            window: group.socket.receive_capacity().unwrap_or(0) / 3,
             group,
             inbox: Some(Inbox::default()),
             // With shared memory, local members of a multicast group have had their copy.
