@@ -18,6 +18,7 @@ pub enum Atomic {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)] // A plain tag is quicker to test than a niche.
 pub enum Op {
     Send,
     Write(Remote),
@@ -27,6 +28,7 @@ pub enum Op {
 
 impl Op {
     /// Whether the payload travels from the responder to the requester.
+    #[inline]
     pub fn has_response(self) -> bool {
         matches!(self, Self::Read(_) | Self::Atomic(..))
     }

@@ -48,6 +48,8 @@ impl Medium {
         self.0.slots.iter().cycle().nth(position as usize).unwrap()
     }
 
+    pub fn prepare_slot(&self, _: u64) {}
+
     pub fn write_bulk<T>(
         &mut self,
         position: u64,

@@ -138,6 +138,14 @@ pub fn take(
     Ok(most)
 }
 
+/// Stays a moment for a WRITE that is due. Once the call returns, only a wake-up can deliver it.
+#[inline(never)]
+fn await_write(key: CqKey, one_sided: u64) {
+    progress::spin_until(|engine| {
+        engine.base.verbs.one_sided() != one_sided || engine.base.verbs.cq_len(key) != Ok(0)
+    });
+}
+
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, wcs: *mut ibv_wc) -> c_int {
     // SAFETY: the C contract, by which `wcs` has room for `most`.
     let taken = catch(|| unsafe {
@@ -146,7 +154,15 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, wcs: *mut ibv_wc)
             return Err(Errno::INVAL);
         }
         let store = |index, completion: Completion| wcs.add(index).write(completion.wc);
-        progress::with(|engine| take(engine, key, most as usize, store))
+        let (count, one_sided) = progress::with(|engine| {
+            let count = take(engine, key, most as usize, store)?;
+            let verbs = &mut engine.base.verbs;
+            Ok((count, verbs.take_write_due().then(|| verbs.one_sided())))
+        })?;
+        if let Some(one_sided) = one_sided {
+            await_write(key, one_sided);
+        }
+        Ok(count)
     });
     taken.map_or_else(|errno| -code(Err(errno)), |count| count as c_int)
 }

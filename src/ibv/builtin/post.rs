@@ -60,19 +60,19 @@ pub unsafe extern "C" fn post_send(
 }
 
 /// The request is read field by field: an old program's ends before those of memory windows.
-#[inline]
+#[inline(always)]
 unsafe fn post_one(queues: &mut ActiveQp<'_>, wr: *const ibv_send_wr) -> Result<()> {
     // SAFETY: the contract of `ibv_post_send`.
     unsafe {
         let (id, flags) = ((*wr).wr_id, (*wr).send_flags);
         let action = action(wr, queues.attributes().kind)?;
-        let mut post = |payload| queues.post_send(&SendRequest { id, action, flags, payload });
         let sges = match action {
             Action::Bind(_) | Action::Invalidate(_) => &[],
             _ => array((*wr).sg_list, (*wr).num_sge)?,
         };
         if flags & IBV_SEND_INLINE == 0 || !can_be_inline(action) {
-            return post(Payload::Registered(sges));
+            let payload = Payload::Registered(sges);
+            return queues.post_send(&SendRequest { id, action, flags, payload });
         }
         if sges.len() > MAX_SGE as usize {
             return Err(Errno::INVAL);
@@ -81,7 +81,7 @@ unsafe fn post_one(queues: &mut ActiveQp<'_>, wr: *const ibv_send_wr) -> Result<
         for sge in sges {
             pieces.push(array(ptr::with_exposed_provenance(sge.addr as usize), sge.length)?);
         }
-        post(Payload::Inline(&pieces))
+        queues.post_send(&SendRequest { id, action, flags, payload: Payload::Inline(&pieces) })
     }
 }
 
@@ -94,7 +94,7 @@ fn can_be_inline(action: Action) -> bool {
 ///
 /// # Safety
 /// The fields that its opcode uses are set, and the objects that they name are live.
-#[inline]
+#[inline(always)]
 pub unsafe fn action(wr: *const ibv_send_wr, kind: QpKind) -> Result<Action> {
     // SAFETY: the caller's promise.
     unsafe {

@@ -108,6 +108,7 @@ impl Links {
             QpEvent::Stopped(key, Carrier::Tcp) => self.tcp.on_qp_stopped(base, key),
             QpEvent::Stopped(key, Carrier::Udp) => self.with_udp(|udp, _| udp.on_qp_stopped(key)),
             QpEvent::Stopped(_, Carrier::None) => {}
+            QpEvent::Revoked(key) => self.shm.on_key_revoked(key),
             QpEvent::Attached { device, group } => self.join(base, device, group),
             QpEvent::Detached { device, group } => self.leave(base, device, group),
         }
@@ -131,6 +132,15 @@ impl Links {
     /// A packet that a fault holds back has left its sender, so it must outlive the process.
     pub fn send_all_delayed(&mut self, base: &mut Base) {
         self.with_udp(|udp, _| udp.send_all_delayed(base));
+    }
+
+    /// Whether [`Self::poll_event`] has anything to do.
+    #[inline]
+    pub fn has_event(&self) -> bool {
+        self.shm.has_event()
+            | !self.events.is_empty()
+            | self.tcp.has_event()
+            | self.udp.as_ref().is_some_and(|udp| udp.has_event())
     }
 
     /// Finishes what one link has left for another, and gives the next event for the manager.

@@ -229,6 +229,11 @@ impl Ports {
     }
 
     #[inline]
+    pub fn has_event(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    #[inline]
     pub fn poll_event(&mut self) -> Option<PortEvent> {
         self.events.pop_front()
     }
@@ -238,6 +243,7 @@ impl Index<PortId> for Ports {
     type Output = Port;
 
     /// Ports never go away, so a `PortId` that was once checked stays good.
+    #[inline]
     fn index(&self, id: PortId) -> &Port {
         self.port(id).expect("a checked port")
     }

@@ -111,8 +111,15 @@ impl Engine {
     }
 
     /// Passes each layer's events upwards until there are none.
-    #[inline]
+    #[inline(always)]
     fn pass_events(&mut self) {
+        if self.base.verbs.has_event() | self.links.has_event() | self.base.ports.has_event() {
+            self.pass_pending_events();
+        }
+    }
+
+    #[inline(never)]
+    fn pass_pending_events(&mut self) {
         let Self { base, links, manager, .. } = self;
         loop {
             if let Some(event) = base.verbs.poll_event() {
@@ -129,7 +136,7 @@ impl Engine {
     }
 
     /// Leaves the engine so that whatever happens next, some thread will act on it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle(&mut self) {
         self.pass_events();
         let watched = self.attention.is_programs() || self.spinners > 0;

@@ -34,8 +34,19 @@ static ENGINE: PerProcess<Arc<Mutex<Engine>>> = PerProcess::new();
 pub fn with<T>(call: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
     let mut engine = ENGINE.get().map_or_else(start, Ok)?.lock();
     let result = call(&mut engine);
-    engine.settle();
+    leave(engine);
     result
+}
+
+/// Settles the engine, frees its lock, and then wakes the peers that are owed it.
+#[inline(always)]
+fn leave(mut engine: MutexGuard<'_, Engine>) {
+    engine.settle();
+    if !engine.links.shm.bells.is_empty() {
+        let bells = std::mem::take(&mut engine.links.shm.bells);
+        drop(engine);
+        bells.ring();
+    }
 }
 
 /// Makes progress for a short while, until `done`, in the hope of saving the caller a sleep.
@@ -55,7 +66,7 @@ pub fn spin_until(mut done: impl FnMut(&mut Engine) -> bool) {
     } else {
         engine.attention.sleeping()
     }
-    engine.settle();
+    leave(engine);
 }
 
 /// Polls the links until `done`, which is told whether they had work. Gives up after [`SPIN`] without any.
@@ -78,7 +89,11 @@ fn spin(
                 break 'spin true;
             }
             any_work |= worked;
-            MutexGuard::unlocked(engine, std::hint::spin_loop);
+            let bells = std::mem::take(&mut engine.links.shm.bells);
+            MutexGuard::unlocked(engine, || {
+                bells.ring();
+                std::hint::spin_loop();
+            });
         }
         let now = Instant::now();
         if any_work {
@@ -119,7 +134,7 @@ fn drive(lock: &Mutex<Engine>) {
             let one_sided = engine.base.verbs.one_sided();
             engine.handle_ready(ready);
             if engine.attention.is_programs() || engine.spinners > 0 {
-                engine.settle();
+                leave(engine);
                 return Ok(false);
             }
             // The program takes no part in one-sided operations, so nobody else will poll for the next.
@@ -132,7 +147,7 @@ fn drive(lock: &Mutex<Engine>) {
                 lingers.record(paid);
             }
             let busy = !engine.attention.is_programs() && !engine.try_sleep();
-            engine.settle();
+            leave(engine);
             Ok(busy)
         })
         .unwrap_or(false);
@@ -144,6 +159,7 @@ extern "C" fn on_exit() {
         if let Some(mut engine) = ENGINE.get().and_then(|engine| engine.try_lock_for(EXIT_PATIENCE))
         {
             engine.handle_exit();
+            leave(engine);
         }
         Ok(())
     });

@@ -169,13 +169,17 @@ impl Verbs {
     }
 
     /// Takes the oldest completion. As on hardware, only this makes room in a send queue.
-    #[inline]
+    #[inline(always)]
     pub fn poll_cq(&mut self, key: CqKey) -> Option<Completion> {
         let entry = self.shared.cqs.get_mut(key)?.entries.pop_front()?;
         if let Some((qp, count)) = entry.frees
             && let Some(qp) = self.qps.get_mut(qp)
         {
             qp.send.retire(count);
+            if qp.send.work.len() == 0 && std::mem::take(&mut qp.send.answering) {
+                self.shared.write_due =
+                    entry.completion.wc.opcode == IBV_WC_RDMA_WRITE && !qp.incoming.unannounced;
+            }
         }
         Some(entry.completion)
     }
@@ -185,7 +189,7 @@ impl Shared {
     /// Adds a completion. `frees` names a QP, and how many of its send requests have now finished.
     ///
     /// False if the CQ has overrun, which loses the completion.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(
         &mut self,
         key: CqKey,

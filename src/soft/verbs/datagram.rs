@@ -170,7 +170,7 @@ impl ActiveQp<'_> {
         let _ = self.respond(|qp| {
             let byte_len = qp.fill_receive(GRH_LEN as u32, payload)?;
             if path.global {
-                qp.fill_receive(0, &route_header(datagram, payload.len()))?;
+                qp.fill_receive(0, &route_header(datagram, payload.len())[..])?;
             }
             let wc = ibv_wc {
                 opcode: IBV_WC_RECV,

@@ -4,13 +4,12 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-
+use super::key_table::KeyTable;
 use super::limits::MAX_KEYS;
-use super::{PdKey, QpKey, STALE, Span, Verbs};
+use super::span::Source;
+use super::{PdKey, QpEvent, QpKey, STALE, Span, Verbs};
 use crate::backend::verbs::*;
 use crate::proto::work::{Refusal, Remote};
-use crate::sys::random::Random;
 use crate::sys::{Errno, Result};
 
 const REMOTE_CHANGE: u32 = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
@@ -80,7 +79,7 @@ enum Kind {
 }
 
 #[derive(Default)]
-pub(super) struct Memory(FxHashMap<u32, Grant>);
+pub(super) struct Memory(KeyTable<Grant>);
 
 impl Verbs {
     /// Registers a region, and returns its key, which is both local and remote.
@@ -95,7 +94,7 @@ impl Verbs {
     /// Changes what a region shows. It keeps its key.
     pub fn reregister(&mut self, key: u32, region: Registration) -> Result<()> {
         let shared = &mut self.shared;
-        let grant = shared.memory.0.get_mut(&(key >> TAG_BITS)).ok_or(STALE)?;
+        let grant = shared.memory.0.get_mut(key >> TAG_BITS).ok_or(STALE)?;
         if !matches!(grant.kind, Kind::Region { windows: 0 }) {
             return Err(Errno::BUSY);
         }
@@ -104,6 +103,7 @@ impl Verbs {
         shared.pds.get_mut(region.pd).filter(|pd| pd.context == context).ok_or(STALE)?.users += 1;
         shared.pds[old].users -= 1;
         grant.shows = region;
+        shared.events.push_back(QpEvent::Revoked(key));
         Ok(())
     }
 
@@ -118,12 +118,13 @@ impl Verbs {
     /// Frees a region or a window. A region with a window on it is `EBUSY`.
     pub fn free_key(&mut self, key: u32) -> Result<()> {
         let (memory, index) = (&mut self.shared.memory, key >> TAG_BITS);
-        if let Kind::Region { windows: 1.. } = memory.0.get(&index).ok_or(STALE)?.kind {
+        if let Kind::Region { windows: 1.. } = memory.0.get(index).ok_or(STALE)?.kind {
             return Err(Errno::BUSY);
         }
         memory.unbind(index);
-        if let Some(grant) = memory.0.remove(&index) {
+        if let Some(grant) = memory.0.remove(index) {
             self.shared.pds[grant.shows.pd].users -= 1;
+            self.shared.events.push_back(QpEvent::Revoked(key));
         }
         Ok(())
     }
@@ -134,28 +135,46 @@ impl Verbs {
             return Err(Errno::NOMEM);
         }
         shared.use_pd(shows.pd)?;
-        let key = shared.memory.unused_key(&mut shared.random);
-        shared.memory.0.insert(key >> TAG_BITS, Grant { key, shows, kind });
-        Ok(key)
+        // No key is all zeros or all ones, which programs take for "none".
+        let (tag, limit) = (shared.random.below(1 << TAG_BITS), u32::MAX >> TAG_BITS);
+        let grant = |index| Grant { key: index << TAG_BITS | tag, shows, kind };
+        Ok(shared.memory.0.insert(&mut shared.random, limit, grant).key)
     }
 }
 
 impl Memory {
     /// Checks a whole scatter list for the QP's own use.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, pd: PdKey, sges: &[ibv_sge], write: bool) -> bool {
-        sges.iter().all(|sge| sge.length == 0 || self.local(pd, sge, write).is_some())
+        let usable = |sge: &ibv_sge| self.local(pd, sge, write).is_some() || sge.length == 0;
+        if let [sge] = sges { usable(sge) } else { sges.iter().all(usable) }
     }
 
     /// Copies out of a scatter list, from `offset` bytes into it. False if a key does not allow it.
-    #[inline]
+    #[inline(always)]
     pub fn gather(&self, pd: PdKey, sges: &[ibv_sge], offset: u32, into: &mut [u8]) -> bool {
         self.walk(pd, sges, offset, into.len(), false, |span, range| span.read(&mut into[range]))
     }
 
-    #[inline]
-    pub fn scatter(&self, pd: PdKey, sges: &[ibv_sge], offset: u32, from: &[u8]) -> bool {
-        self.walk(pd, sges, offset, from.len(), true, |span, range| span.write(&from[range]))
+    #[inline(always)]
+    pub fn scatter(&self, pd: PdKey, sges: &[ibv_sge], offset: u32, from: impl Source) -> bool {
+        self.walk(pd, sges, offset, from.len(), true, |span, range| from.store(range, span))
+    }
+
+    /// The rest of the entry that lies `offset` bytes into a scatter list, and its key.
+    pub fn piece_at(&self, pd: PdKey, sges: &[ibv_sge], mut offset: u32) -> Option<(u32, Span)> {
+        for sge in sges {
+            if offset < sge.length {
+                let span = self.local(pd, sge, false)?;
+                return Some((sge.lkey, span.slice(offset.into(), (sge.length - offset).into())?));
+            }
+            offset -= sge.length;
+        }
+        None
+    }
+
+    pub fn is_region(&self, pd: PdKey, key: u32) -> bool {
+        self.region(pd, key).is_some()
     }
 
     /// Checks a peer's access. An empty one touches nothing, so it needs no key.
@@ -187,7 +206,7 @@ impl Memory {
     /// Binds a window, or with no length unbinds one of type 1. `None` if a rule forbids it.
     pub fn bind(&mut self, pd: PdKey, qp: QpKey, binding: &Binding) -> Option<()> {
         let index = binding.window >> TAG_BITS;
-        let window = self.0.get(&index).filter(|window| window.shows.pd == pd)?;
+        let window = self.0.get(index).filter(|window| window.shows.pd == pd)?;
         let Kind::Window { type_2, bound } = window.kind else { return None };
         let zero_based = binding.access & IBV_ACCESS_ZERO_BASED != 0;
         if if type_2 { bound.is_some() || binding.len == 0 } else { zero_based } {
@@ -197,12 +216,12 @@ impl Memory {
         self.unbind(index);
         let region = binding.region >> TAG_BITS;
         if let (Some(_), Some(Grant { kind: Kind::Region { windows }, .. })) =
-            (span, self.0.get_mut(&region))
+            (span, self.0.get_mut(region))
         {
             *windows += 1;
         }
         let iova = if zero_based { 0 } else { binding.addr };
-        *self.0.get_mut(&index)? = Grant {
+        *self.0.get_mut(index)? = Grant {
             key: index << TAG_BITS | (binding.new_key % (1 << TAG_BITS)),
             shows: Registration {
                 pd,
@@ -227,7 +246,7 @@ impl Memory {
 
     /// Forgets every key of the protection domains that `closing` picks.
     pub fn forget(&mut self, closing: impl Fn(PdKey) -> bool) {
-        self.0.retain(|_, grant| !closing(grant.shows.pd));
+        self.0.remove_where(|grant| closing(grant.shows.pd));
     }
 
     fn part_to_show(&self, pd: PdKey, binding: &Binding) -> Option<Span> {
@@ -238,26 +257,26 @@ impl Memory {
     }
 
     fn unbind(&mut self, index: u32) {
-        if let Some(Grant { kind: Kind::Window { bound, .. }, .. }) = self.0.get_mut(&index)
+        if let Some(Grant { kind: Kind::Window { bound, .. }, .. }) = self.0.get_mut(index)
             && let Some((region, _)) = bound.take()
-            && let Some(Grant { kind: Kind::Region { windows }, .. }) = self.0.get_mut(&region)
+            && let Some(Grant { kind: Kind::Region { windows }, .. }) = self.0.get_mut(region)
         {
             *windows -= 1;
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn grant(&self, key: u32) -> Option<&Grant> {
-        self.0.get(&(key >> TAG_BITS)).filter(|grant| grant.key == key)
+        self.0.get(key >> TAG_BITS).filter(|grant| grant.key == key)
     }
 
-    #[inline]
+    #[inline(always)]
     fn region(&self, pd: PdKey, key: u32) -> Option<&Registration> {
         let grant = self.grant(key)?;
         (matches!(grant.kind, Kind::Region { .. }) && grant.shows.pd == pd).then_some(&grant.shows)
     }
 
-    #[inline]
+    #[inline(always)]
     fn local(&self, pd: PdKey, sge: &ibv_sge, write: bool) -> Option<Span> {
         let region = self
             .region(pd, sge.lkey)
@@ -266,7 +285,7 @@ impl Memory {
     }
 
     /// Visits the memory behind `len` bytes of a scatter list, each piece with its place among them.
-    #[inline]
+    #[inline(always)]
     fn walk(
         &self,
         pd: PdKey,
@@ -276,6 +295,11 @@ impl Memory {
         write: bool,
         mut visit: impl FnMut(Span, Range<usize>),
     ) -> bool {
+        if let ([sge], 1..) = (sges, len) {
+            let span =
+                self.local(pd, sge, write).and_then(|all| all.slice(skip.into(), len as u64));
+            return span.map(|span| visit(span, 0..len)).is_some();
+        }
         let mut done = 0;
         for sge in sges {
             if done == len {
@@ -294,14 +318,5 @@ impl Memory {
             (done, skip) = (done + count, 0);
         }
         done == len
-    }
-
-    fn unused_key(&self, random: &mut Random) -> u32 {
-        loop {
-            let key = random.next_u32();
-            if key >> TAG_BITS != 0 && key != u32::MAX && !self.0.contains_key(&(key >> TAG_BITS)) {
-                return key;
-            }
-        }
     }
 }

@@ -6,7 +6,9 @@
 mod context;
 mod cq;
 mod datagram;
+mod key_table;
 pub mod limits;
+mod loan;
 mod memory;
 mod modify;
 mod post;
@@ -25,6 +27,7 @@ use slotmap::{SlotMap, new_key_type};
 pub use context::{AsyncEvent, Subject};
 pub use cq::{Completion, CqConfig};
 pub use datagram::{Datagram, GRH_LEN, MULTICAST_QPN};
+pub use loan::{Borrowed, Lent};
 pub use memory::{Binding, Registration};
 pub use post::{Action, Payload, SendRequest};
 pub use qp::{ActiveQp, Attributes, Carrier, Counters, QpConfig, QpKind};
@@ -67,6 +70,8 @@ pub enum QpEvent {
     Sending(QpKey),
     /// The QP has failed, been reset or been destroyed. Its key may be stale.
     Stopped(QpKey, Carrier),
+    /// The region with this key has gone or changed.
+    Revoked(u32),
     /// The first QP of this process has attached to a group on this device.
     Attached { device: u8, group: Gid },
     /// The last one has left it.
@@ -95,6 +100,7 @@ struct Shared {
     random: Random,
     /// Operations carried out that the program takes no part in.
     one_sided: u64,
+    write_due: bool,
 }
 
 /// The error for a handle that names nothing.
@@ -104,6 +110,18 @@ impl Verbs {
     #[inline]
     pub fn poll_event(&mut self) -> Option<QpEvent> {
         self.shared.events.pop_front()
+    }
+
+    #[inline]
+    pub fn has_event(&self) -> bool {
+        !self.shared.events.is_empty()
+    }
+
+    /// Whether the completion just polled ends a turn in a dialogue of plain WRITEs. The program
+    /// will then watch its memory for the next, and make no call that could bring it in.
+    #[inline]
+    pub fn take_write_due(&mut self) -> bool {
+        std::mem::take(&mut self.shared.write_due)
     }
 
     /// Counts the pieces of incoming WRITEs, READs and atomics, which need no call by the program.

@@ -5,13 +5,14 @@
 use smallvec::SmallVec;
 
 use super::limits::MAX_MESSAGE;
-use super::ring::Ring;
+use super::ring::{Ring, ScatterList, total_len};
 use super::*;
 use crate::backend::verbs::*;
 use crate::proto::work::{Ending, Extra, Op, Request};
 use crate::sys::Result;
 
 #[derive(Clone, Copy, Debug)]
+#[repr(u32)] // A plain tag is quicker to test than a niche.
 pub enum Action {
     /// An operation on the QP's peer.
     Remote(Op, Extra),
@@ -56,14 +57,14 @@ pub(super) struct Work {
     pub flags: u32,
     /// Above [`MAX_MESSAGE`] for any that is too long.
     pub len: u32,
-    pub sges: SmallVec<[ibv_sge; 1]>,
+    pub sges: ScatterList,
     /// Takes the place of `sges` when it is not empty.
     pub inline: SmallVec<[u8; 32]>,
 }
 
 impl Work {
     /// What a link carries; `None` for an operation on this end's own keys.
-    #[inline]
+    #[inline(always)]
     pub fn request(&self) -> Option<Request> {
         let (op, extra) = match self.action {
             Action::Remote(op, extra) => (op, extra),
@@ -89,6 +90,8 @@ pub(super) struct SendQueue {
     pub finished: u64,
     /// How many of those the program knows of, by having polled their completion or a later one.
     retired: u64,
+    /// What it holds was posted in answer to a plain WRITE.
+    pub answering: bool,
 }
 
 impl SendQueue {
@@ -115,17 +118,21 @@ impl SendQueue {
 
 impl ActiveQp<'_> {
     /// Queues a request. Nothing leaves until a link asks for it.
-    #[inline]
+    #[inline(always)]
     pub fn post_send(&mut self, request: &SendRequest<'_>) -> Result<()> {
         let len = self.check_send(request)?;
+        self.qp.send.answering |= std::mem::take(&mut self.qp.incoming.unannounced);
         let work = self.qp.send.work.push();
         (work.id, work.action, work.flags, work.len) =
             (request.id, request.action, request.flags, len);
-        work.sges.clear();
-        work.inline.clear();
         match request.payload {
-            Payload::Registered(sges) => sges.iter().for_each(|&sge| work.sges.push(sge)),
+            Payload::Registered(sges) => {
+                work.sges.set(sges);
+                work.inline.clear();
+            }
             Payload::Inline(pieces) => {
+                work.sges.set(&[]);
+                work.inline.clear();
                 pieces.iter().for_each(|piece| work.inline.extend_from_slice(piece))
             }
         }
@@ -141,14 +148,11 @@ impl ActiveQp<'_> {
     }
 
     /// Says whether [`Self::post_send`] would take a request, and if so its length.
-    #[inline]
+    #[inline(always)]
     pub fn check_send(&self, request: &SendRequest<'_>) -> Result<u32> {
         let cap = &self.qp.config.cap;
         let (len, fits) = match request.payload {
-            Payload::Registered(sges) => (
-                sges.iter().map(|sge| u64::from(sge.length)).sum(),
-                sges.len() <= cap.max_send_sge as usize,
-            ),
+            Payload::Registered(sges) => (total_len(sges), sges.len() <= cap.max_send_sge as usize),
             Payload::Inline(pieces) => {
                 let len: u64 = pieces.iter().map(|piece| piece.len() as u64).sum();
                 (len, len <= cap.max_inline_data.into())
@@ -168,7 +172,7 @@ impl ActiveQp<'_> {
         if self.send_room() == 0 { Err(Errno::NOMEM) } else { Ok(len) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn offers(&self, action: Action) -> bool {
         let Attributes { kind, iwarp, .. } = *self.attributes();
         match action {
@@ -184,7 +188,7 @@ impl ActiveQp<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(&mut self, id: u64, sges: &[ibv_sge]) -> Result<()> {
         if self.qp.config.srq.is_some()
             || (self.state() == IBV_QPS_RESET && !self.attributes().iwarp)

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::cell::Cell;
+
 use rustc_hash::FxHashMap;
 
 use super::limits::{MAX_INLINE, MAX_QP, MAX_QP_WR, MAX_SGE};
@@ -102,6 +104,8 @@ pub struct ActiveQp<'a> {
 #[derive(Default)]
 pub(super) struct Numbers {
     in_use: FxHashMap<u32, QpKey>,
+    /// The QP that was found last, since packets come in runs.
+    recent: Cell<QpKey>,
     shares: Vec<u32>,
     next: usize,
 }
@@ -214,9 +218,13 @@ impl Verbs {
         Ok(qp.reported)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find_qp(&self, qpn: u32) -> Option<QpKey> {
-        self.numbers.in_use.get(&qpn).copied()
+        let recent = self.numbers.recent.get();
+        if self.attributes(recent).is_some_and(|attributes| attributes.qpn == qpn) {
+            return Some(recent);
+        }
+        self.numbers.in_use.get(&qpn).copied().inspect(|&key| self.numbers.recent.set(key))
     }
 
     #[inline]
@@ -224,7 +232,7 @@ impl Verbs {
         self.qps.get(key).map(|qp| &qp.attributes)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn queues(&mut self, key: QpKey) -> Option<ActiveQp<'_>> {
         Some(ActiveQp { key, qp: self.qps.get_mut(key)?, shared: &mut self.shared })
     }
@@ -352,7 +360,7 @@ impl ActiveQp<'_> {
 }
 
 impl Queues for ActiveQp<'_> {
-    #[inline]
+    #[inline(always)]
     fn issue(&mut self) -> Option<Request> {
         self.issue_next()
     }
@@ -362,12 +370,12 @@ impl Queues for ActiveQp<'_> {
         self.qp.send.issued
     }
 
-    #[inline]
+    #[inline(always)]
     fn request(&self, index: usize) -> Option<Request> {
         self.qp.send.outstanding(index).and_then(|work| work.request())
     }
 
-    #[inline]
+    #[inline(always)]
     fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), LocalFault> {
         self.copy_payload(index, offset, into)
     }
@@ -385,7 +393,7 @@ impl Queues for ActiveQp<'_> {
         self.fail_oldest(failure);
     }
 
-    #[inline]
+    #[inline(always)]
     fn place(&mut self, piece: Piece, ending: Option<Ending>, data: &[u8]) -> Result<(), Refusal> {
         self.respond(|qp| qp.place_piece(piece, ending, data))
     }

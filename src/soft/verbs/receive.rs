@@ -2,10 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use smallvec::SmallVec;
-
 use super::limits::{MAX_QP_WR, MAX_SGE, MAX_SRQ};
-use super::ring::Ring;
+use super::ring::{Ring, ScatterList, total_len};
 use super::{Cookie, PdKey, STALE, Shared, SrqKey, Subject, Verbs};
 use crate::backend::verbs::*;
 use crate::sys::{Errno, Result};
@@ -14,12 +12,12 @@ use crate::sys::{Errno, Result};
 #[derive(Default)]
 pub(super) struct Receive {
     pub id: u64,
-    pub sges: SmallVec<[ibv_sge; 2]>,
+    pub sges: ScatterList,
 }
 
 impl Receive {
     pub fn capacity(&self) -> u64 {
-        self.sges.iter().map(|sge| u64::from(sge.length)).sum()
+        total_len(&self.sges)
     }
 }
 
@@ -36,7 +34,7 @@ impl ReceiveQueue {
         Self { pd, max_wr, max_sge, posted: Ring::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, id: u64, sges: &[ibv_sge]) -> Result<()> {
         if self.posted.len() >= self.max_wr as usize {
             return Err(Errno::NOMEM);
@@ -46,13 +44,12 @@ impl ReceiveQueue {
         }
         let receive = self.posted.push();
         receive.id = id;
-        receive.sges.clear();
-        sges.iter().for_each(|&sge| receive.sges.push(sge));
+        receive.sges.set(sges);
         Ok(())
     }
 
     /// Moves the oldest receive into `current`. False if there is none.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, current: &mut Receive) -> bool {
         self.posted.pop().map(|oldest| std::mem::swap(oldest, current)).is_some()
     }

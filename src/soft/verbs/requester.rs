@@ -4,6 +4,7 @@
 
 use super::limits::MAX_MESSAGE;
 use super::post::Work;
+use super::span::Source;
 use super::*;
 use crate::backend::verbs::*;
 use crate::proto::work::{Atomic, Failure, LocalFault, Op, Request};
@@ -13,7 +14,7 @@ impl ActiveQp<'_> {
     ///
     /// A request that needs no link, because it works on local keys or has already failed, waits
     /// until it is the oldest and is finished here. That keeps completions in order.
-    #[inline]
+    #[inline(always)]
     pub(super) fn issue_next(&mut self) -> Option<Request> {
         while self.state() == IBV_QPS_RTS {
             let (send, pd) = (&self.qp.send, self.qp.config.pd);
@@ -39,7 +40,7 @@ impl ActiveQp<'_> {
         None
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, request: Request, fenced: bool) -> Option<Request> {
         // Hardware keeps this limit as a logarithm, so zero allows one.
         let most = self.attributes().attr.max_rd_atomic.max(1).into();
@@ -62,7 +63,7 @@ impl ActiveQp<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn copy_payload(
         &mut self,
         index: usize,
@@ -83,7 +84,7 @@ impl ActiveQp<'_> {
         &mut self,
         index: usize,
         offset: u32,
-        from: &[u8],
+        from: impl Source,
     ) -> Result<(), LocalFault> {
         let work = self.qp.send.outstanding(index).ok_or(LocalFault)?;
         let expected = work.request().filter(|request| request.op.has_response());
@@ -100,7 +101,7 @@ impl ActiveQp<'_> {
         Err(LocalFault)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete_oldest(&mut self) {
         if self.qp.send.issued > 0 {
             self.finish(IBV_WC_SUCCESS);
@@ -153,7 +154,7 @@ impl ActiveQp<'_> {
     }
 
     /// Ends the oldest request, outstanding or not. A failure is reported even if unsignalled.
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, status: u32) {
         let qp = &mut *self.qp;
         let Some(work) = qp.send.work.pop() else { return };

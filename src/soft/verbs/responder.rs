@@ -4,6 +4,7 @@
 
 use super::limits::MAX_MESSAGE;
 use super::receive::Receive;
+use super::span::Source;
 use super::*;
 use crate::backend::verbs::*;
 use crate::proto::work::{Atomic, Ending, Extra, Piece, Refusal, Remote};
@@ -17,6 +18,8 @@ pub(super) struct Incoming {
     holding: bool,
     /// Something has arrived since RTR.
     heard: bool,
+    /// The latest message was a plain WRITE, and the program has posted nothing since.
+    pub unannounced: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -41,7 +44,7 @@ impl Incoming {
 
 impl ActiveQp<'_> {
     /// Runs one step of an incoming operation, and draws the consequences of a refusal.
-    #[inline]
+    #[inline(always)]
     pub(super) fn respond<T>(
         &mut self,
         step: impl FnOnce(&mut Self) -> Result<T, Refusal>,
@@ -84,12 +87,12 @@ impl ActiveQp<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn place_piece(
         &mut self,
         piece: Piece,
         ending: Option<Ending>,
-        data: &[u8],
+        data: impl Source,
     ) -> Result<(), Refusal> {
         match (piece, self.qp.incoming.message) {
             (Piece::SendFirst, Message::None) => self.place_send(0, ending, data),
@@ -104,12 +107,12 @@ impl ActiveQp<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn place_send(
         &mut self,
         offset: u32,
         ending: Option<Ending>,
-        data: &[u8],
+        data: impl Source,
     ) -> Result<(), Refusal> {
         let placed = self.fill_receive(offset, data)?;
         let Some(ending) = ending else {
@@ -133,7 +136,7 @@ impl ActiveQp<'_> {
         left: u32,
         len: u32,
         ending: Option<Ending>,
-        data: &[u8],
+        data: impl Source,
     ) -> Result<(), Refusal> {
         let count = data.len() as u32;
         if count > left || (ending.is_some() && count != left) || len > MAX_MESSAGE {
@@ -145,7 +148,7 @@ impl ActiveQp<'_> {
         if immediate.is_some() {
             self.hold_receive()?;
         }
-        span.slice(0, count.into()).ok_or(Refusal::OutOfBounds)?.write_in_order(data);
+        data.store_in_order(span.slice(0, count.into()).ok_or(Refusal::OutOfBounds)?);
         let next = Remote { addr: to.addr.wrapping_add(count.into()), ..to };
         self.qp.incoming.message = match ending {
             Some(_) => Message::None,
@@ -162,7 +165,7 @@ impl ActiveQp<'_> {
                     ending,
                 );
             }
-            None if ending.is_some() => self.count_received(len),
+            None if ending.is_some() => self.count_received(len, false),
             None => {}
         }
         Ok(())
@@ -200,8 +203,8 @@ impl ActiveQp<'_> {
     }
 
     /// Copies into the receive that the message matches. Returns the offset after the data.
-    #[inline]
-    pub(super) fn fill_receive(&mut self, offset: u32, data: &[u8]) -> Result<u32, Refusal> {
+    #[inline(always)]
+    pub(super) fn fill_receive(&mut self, offset: u32, data: impl Source) -> Result<u32, Refusal> {
         self.hold_receive()?;
         let (receive, end) = (&self.qp.incoming.receive, u64::from(offset) + data.len() as u64);
         if end > receive.capacity().min(MAX_MESSAGE.into()) {
@@ -211,7 +214,7 @@ impl ActiveQp<'_> {
         if stored { Ok(end as u32) } else { Err(Refusal::BadReceive) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hold_receive(&mut self) -> Result<(), Refusal> {
         let incoming = &mut self.qp.incoming;
         incoming.holding = incoming.holding
@@ -223,7 +226,7 @@ impl ActiveQp<'_> {
     }
 
     /// Completes the held receive with a whole message.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver(&mut self, mut wc: ibv_wc, ending: Ending) {
         match ending.extra {
             Extra::None => {}
@@ -234,12 +237,13 @@ impl ActiveQp<'_> {
                 (wc.imm_data, wc.wc_flags) = (key, wc.wc_flags | IBV_WC_WITH_INV)
             }
         }
-        self.count_received(wc.byte_len);
+        self.count_received(wc.byte_len, true);
         self.finish_receive(wc, ending.solicited);
     }
 
     #[inline]
-    fn count_received(&mut self, len: u32) {
+    fn count_received(&mut self, len: u32, announced: bool) {
+        self.qp.incoming.unannounced = !announced;
         self.qp.counters.received += 1;
         self.qp.counters.received_bytes += u64::from(len);
     }
@@ -248,7 +252,7 @@ impl ActiveQp<'_> {
         self.finish_receive(ibv_wc { status, opcode: IBV_WC_RECV, ..ibv_wc::default() }, false);
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish_receive(&mut self, wc: ibv_wc, solicited: bool) {
         let incoming = &mut self.qp.incoming;
         (incoming.message, incoming.holding) = (Message::None, false);

@@ -2,6 +2,43 @@
 
 #![forbid(unsafe_code)]
 
+use std::ops::Deref;
+
+use crate::backend::verbs::ibv_sge;
+
+#[inline(always)]
+pub(super) fn total_len(sges: &[ibv_sge]) -> u64 {
+    let len = |sge: &ibv_sge| u64::from(sge.length);
+    if let [sge] = sges { len(sge) } else { sges.iter().map(len).sum() }
+}
+
+/// A scatter list that holds the usual single entry in place, and keeps its room for more.
+#[derive(Default)]
+pub(super) struct ScatterList {
+    single: Option<ibv_sge>,
+    several: Vec<ibv_sge>,
+}
+
+impl ScatterList {
+    #[inline(always)]
+    pub fn set(&mut self, sges: &[ibv_sge]) {
+        self.single = if let [sge] = *sges { Some(sge) } else { None };
+        if self.single.is_none() {
+            self.several.clear();
+            self.several.extend_from_slice(sges);
+        }
+    }
+}
+
+impl Deref for ScatterList {
+    type Target = [ibv_sge];
+
+    #[inline(always)]
+    fn deref(&self) -> &[ibv_sge] {
+        self.single.as_ref().map_or(&self.several, std::slice::from_ref)
+    }
+}
+
 /// A queue that reuses its slots in place, so the buffers inside them are allocated once. It grows
 /// only as deep as it is used, which makes an idle QP small and a new one cheap.
 #[derive(Default)]
@@ -18,7 +55,7 @@ impl<T: Default> Ring<T> {
     }
 
     /// Adds a slot at the back. It holds whatever was there before.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self) -> &mut T {
         if self.len == self.slots.len() {
             self.grow();
@@ -29,7 +66,7 @@ impl<T: Default> Ring<T> {
     }
 
     /// Removes the front slot, which stays readable until the next push.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<&mut T> {
         self.len = self.len.checked_sub(1)?;
         let front = self.head;
@@ -37,7 +74,7 @@ impl<T: Default> Ring<T> {
         Some(&mut self.slots[front])
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, index: usize) -> Option<&T> {
         (index < self.len).then(|| &self.slots[self.position(index)])
     }
@@ -46,7 +83,7 @@ impl<T: Default> Ring<T> {
         self.len = self.len.min(len);
     }
 
-    #[inline]
+    #[inline(always)]
     fn position(&self, index: usize) -> usize {
         (self.head + index) & (self.slots.len() - 1)
     }

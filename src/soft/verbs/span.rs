@@ -1,12 +1,40 @@
 //! The program's memory. Every access to it by a built-in device is in this file.
 
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use rustix::mm::{self, Advice, MsyncFlags};
 
 use crate::proto::work::Atomic;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, last_errno};
+
+/// Bytes on their way into the program's memory.
+pub(super) trait Source: Copy {
+    fn len(self) -> usize;
+
+    fn store(self, part: Range<usize>, into: Span);
+
+    /// Stores all of it, as [`Span::write_in_order`] does.
+    fn store_in_order(self, into: Span);
+}
+
+impl Source for &[u8] {
+    #[inline(always)]
+    fn len(self) -> usize {
+        <[u8]>::len(self)
+    }
+
+    #[inline(always)]
+    fn store(self, part: Range<usize>, into: Span) {
+        into.write(&self[part]);
+    }
+
+    #[inline(always)]
+    fn store_in_order(self, into: Span) {
+        into.write_in_order(self);
+    }
+}
 
 /// A range of memory that the program has handed to the device.
 #[derive(Clone, Copy, Debug, Default)]
@@ -95,6 +123,26 @@ impl Span {
                 _ => AtomicU64::from_ptr(at.cast())
                     .store(tail.as_ptr().cast::<u64>().read_unaligned(), order),
             }
+        }
+    }
+
+    pub(super) fn address(self) -> u64 {
+        self.addr as u64
+    }
+
+    /// Fills the span from address `from` of another process, and then reads its word at `seal`.
+    pub(super) fn pull(self, pid: i32, from: u64, seal: u64) -> Result<u64> {
+        assert!(self.writable || self.len == 0);
+        let mut word = 0u64;
+        let vector = |base: *mut u8, iov_len| libc::iovec { iov_base: base.cast(), iov_len };
+        let foreign = |addr: u64, len| vector(ptr::without_provenance_mut(addr as usize), len);
+        let local = [vector(self.pointer(0), self.len), vector((&raw mut word).cast(), 8)];
+        let remote = [foreign(from, self.len), foreign(seal, 8)];
+        // SAFETY: `claim` vouches for the destination, and the kernel checks the source.
+        match unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) } {
+            -1 => Err(last_errno()),
+            copied if copied as usize == self.len + 8 => Ok(word),
+            _ => Err(Errno::FAULT),
         }
     }
 

@@ -22,6 +22,8 @@ pub struct Connection {
     peer_qpn: u32,
     /// The process that has the peer, once it has been reached.
     node: Option<Node>,
+    /// Where that process last was among the peers.
+    place: usize,
     requester: Requester,
     responder: Responder,
     /// The attempt of the peer's latest request.
@@ -32,7 +34,7 @@ pub struct Connection {
 
 impl Connection {
     /// False if there is more to write.
-    #[inline]
+    #[inline(always)]
     fn transmit(&mut self, qp: &mut ActiveQp<'_>, outlet: &mut Outlet) -> bool {
         self.responder.transmit(qp, outlet, TURN) & self.requester.transmit(qp, outlet, TURN)
     }
@@ -60,6 +62,7 @@ impl Shm {
             qpn: qp.attributes().qpn,
             peer_qpn: qp.attributes().attr.dest_qp_num,
             node: None,
+            place: 0,
             requester: Requester::default(),
             responder: Responder::default(),
             peer_attempt: 0,
@@ -74,13 +77,14 @@ impl Shm {
         self.timers.cancel(Timer::Retry(key));
         if let Some(&place) = connection.node.and_then(|node| self.places.get(&node)) {
             let outlet = &mut self.peers[place].outlet;
+            outlet.loans.recall(&outlet.ring, |loan| loan.qpn == connection.qpn);
             connection.responder.finish(
                 connection.qpn,
                 connection.peer_qpn,
                 connection.peer_attempt,
                 outlet,
             );
-            outlet.announce();
+            outlet.announce(&mut self.bells);
         }
     }
 
@@ -100,12 +104,15 @@ impl Shm {
         else {
             return;
         };
-        let outlet = &mut self.peers[self.places[&node]].outlet;
+        if self.peers.get(connection.place).is_none_or(|peer| peer.node != node) {
+            connection.place = self.places[&node];
+        }
+        let outlet = &mut self.peers[connection.place].outlet;
         if connection.waiting || !connection.transmit(&mut qp, outlet) {
             connection.wait_in(key, outlet);
             self.unsettled = true;
         }
-        outlet.announce();
+        outlet.announce(&mut self.bells);
         self.unsettled |= outlet.socket.is_none();
     }
 
@@ -189,7 +196,7 @@ pub struct Arrival<'a> {
 impl Arrival<'_> {
     /// Hands a record to its QP, which is left waiting for its turn to write. Returns a QP that has
     /// paused, and until when.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(
         &mut self,
         base: &mut Base,
@@ -220,10 +227,12 @@ impl Arrival<'_> {
         };
         connection.wait_in(key, self.outlet);
         if !is_request {
-            return Some((key, connection.requester.handle_answer(&mut qp, record, payload)?));
+            let lender = &mut self.outlet.partner;
+            let pause = connection.requester.handle_answer(&mut qp, record, payload, lender);
+            return Some((key, pause?));
         }
         connection.peer_attempt = record.attempt;
-        connection.responder.handle_request(&mut qp, record, payload);
+        connection.responder.handle_request(&mut qp, record, payload, &mut self.outlet.partner);
         None
     }
 

@@ -61,6 +61,18 @@ impl Medium {
         &self.layout().slots.0[(position % SLOTS) as usize]
     }
 
+    /// Starts taking a slot's cache line from the reader, so that writing it will not have to wait.
+    #[inline]
+    pub fn prepare_slot(&self, position: u64) {
+        let slot = self.slot(position).as_ptr();
+        // SAFETY: a hint, which accesses no memory. The intrinsic needs a target feature for it.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
+        }
+        let _ = slot;
+    }
+
     /// Lends bulk bytes that the reader has released.
     #[inline]
     pub fn write_bulk<T>(

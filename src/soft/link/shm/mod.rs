@@ -4,6 +4,7 @@
 //! says so in the ring, and is woken through a socket.
 
 mod connection;
+mod loan;
 mod medium;
 mod outlet;
 mod peers;
@@ -21,8 +22,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use self::connection::{Arrival, Connection};
 use self::medium::MAX_PAYLOAD;
-use self::peers::Peer;
-use self::record::{Envelope, Record, kind};
+pub use self::outlet::Bells;
+use self::peers::{Inlet, Peer};
+use self::record::{Envelope, Record, flag, kind};
 use self::ring::Corrupt;
 use super::{Base, LinkEvent};
 use crate::soft::capture::{self, Direction};
@@ -34,6 +36,8 @@ use crate::wire::mad;
 
 /// How many records are taken from one ring before answering them and looking at the next.
 const BATCH: u32 = 64;
+/// How long a ring is left alone after its reader has caught up with a stream.
+const REST: Duration = Duration::from_nanos(1500);
 /// More records than a ring holds.
 const WHOLE_RING: u32 = 2048;
 /// How long datagrams wait for a process that reads nothing, before they are dropped.
@@ -61,6 +65,8 @@ pub struct Shm {
     timers: Timers<Timer>,
     /// There is work that no peer will ring for, until [`Shm::poll`] or [`Shm::sleep`] has seen it.
     unsettled: bool,
+    /// For whoever frees the engine's lock to ring.
+    pub bells: Bells,
     events: VecDeque<LinkEvent>,
     /// Datagram QPs that may go on.
     released: Vec<QpKey>,
@@ -80,6 +86,7 @@ impl Shm {
             connections: SecondaryMap::new(),
             timers: Timers::default(),
             unsettled: false,
+            bells: Bells::default(),
             events: VecDeque::new(),
             released: Vec::new(),
             forwarded: VecDeque::new(),
@@ -92,8 +99,8 @@ impl Shm {
     pub fn poll(&mut self, base: &mut Base) -> bool {
         self.unsettled = false;
         let (mut worked, mut place) = (false, 0);
-        while let Some(peer) = self.peers.get(place) {
-            if peer.inlet.as_ref().is_some_and(|inlet| !inlet.ring.is_empty()) {
+        while let Some(peer) = self.peers.get_mut(place) {
+            if peer.inlet.as_mut().is_some_and(Inlet::has_news) {
                 worked = true;
                 if self.receive(base, place, BATCH).is_err() {
                     let node = self.peers[place].node;
@@ -105,7 +112,7 @@ impl Shm {
             if self.peers[place].outlet.is_blocked() {
                 worked |= self.unblock(base, place);
             }
-            self.peers[place].outlet.announce();
+            self.peers[place].outlet.announce(&mut self.bells);
             place += 1;
         }
         worked
@@ -114,8 +121,11 @@ impl Shm {
     /// Asks the peers for a wake-up. What they wrote earlier needs one more [`Self::poll`], and
     /// if that finds work, this must be called again.
     pub fn sleep(&mut self) {
-        for peer in &self.peers {
-            peer.inlet.iter().for_each(|inlet| inlet.ring.sleep());
+        for peer in &mut self.peers {
+            if let Some(inlet) = &mut peer.inlet {
+                inlet.rest = None;
+                inlet.ring.sleep();
+            }
             if peer.outlet.is_blocked() {
                 peer.outlet.ring.sleep();
             }
@@ -146,6 +156,12 @@ impl Shm {
                 }
             }
         }
+    }
+
+    /// Whether any of the `poll_` calls below has something.
+    #[inline]
+    pub fn has_event(&self) -> bool {
+        self.events.len() | self.released.len() | self.forwarded.len() != 0
     }
 
     #[inline]
@@ -234,12 +250,19 @@ impl Shm {
         let place = self.reach(base, node)?;
         let outlet = &mut self.peers[place].outlet;
         outlet.send(record, parts);
-        outlet.announce();
+        outlet.announce(&mut self.bells);
         self.unsettled |= outlet.socket.is_none() || outlet.is_blocked();
         Ok(())
     }
 
-    #[inline]
+    /// A region has gone or changed.
+    pub fn on_key_revoked(&mut self, key: u32) {
+        for Peer { outlet, .. } in &mut self.peers {
+            outlet.loans.recall(&outlet.ring, |loan| loan.key == key);
+        }
+    }
+
+    #[inline(never)]
     fn unblock(&mut self, base: &mut Base, place: usize) -> bool {
         let outlet = &mut self.peers[place].outlet;
         let flushed = outlet.has_backlog() && outlet.flush();
@@ -250,7 +273,7 @@ impl Shm {
     }
 
     /// Takes up to `budget` records from a peer.
-    #[inline]
+    #[inline(never)]
     fn receive(&mut self, base: &mut Base, place: usize, budget: u32) -> Result<(), Corrupt> {
         let Peer { node, outlet, inlet: Some(inlet), turned_away, .. } = &mut self.peers[place]
         else {
@@ -258,10 +281,12 @@ impl Shm {
         };
         let mut arrival =
             Arrival { node: *node, outlet, turned_away, connections: &mut self.connections };
+        let mut streaming = false;
         for _ in 0..budget {
             let read = inlet.ring.read(|record, payload| {
+                streaming = record.has(flag::STREAMING);
                 match record.kind {
-                    kind::SEND..=kind::FETCH_ADD | kind::ACK..=kind::FAILED => {
+                    kind::SEND..=kind::FETCH_ADD | kind::ACK..=kind::UNBORROWED => {
                         if let Some((key, deadline)) = arrival.deliver(base, record, payload) {
                             self.timers.set(&mut base.reactor, Timer::Retry(key), deadline);
                         }
@@ -273,9 +298,12 @@ impl Shm {
                     kind::PACKET => {}
                     _ => return Err(Corrupt),
                 }
-                Ok(record.len as usize)
+                Ok(record.len.max(record.lent) as usize)
             });
-            let Some(len) = read.transpose()? else { break };
+            let Some(len) = read.transpose()? else {
+                inlet.rest = streaming.then(|| Instant::now() + REST);
+                break;
+            };
             if inlet.ring.release()
                 && let Some(socket) = &inlet.socket
             {

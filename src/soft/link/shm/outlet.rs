@@ -4,7 +4,11 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::sync::Arc;
 
+use smallvec::SmallVec;
+
+use super::loan::{self, Ledger};
 use super::medium::Medium;
 use super::record::Record;
 use super::ring::Writer;
@@ -14,10 +18,31 @@ use crate::sys::{Fd, unix};
 /// Datagrams and CM messages beyond this many bytes are dropped, as a congested network would.
 const MAX_BACKLOG: usize = 16 << 20;
 
+/// Readers that must be woken.
+///
+/// That waits until the engine's lock is free. A reader that takes over the core answers at once,
+/// and its answer would find the lock held by a thread that is not running.
+#[derive(Default)]
+pub struct Bells(SmallVec<[Arc<Fd>; 4]>);
+
+impl Bells {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn ring(self) {
+        self.0.iter().for_each(|socket| unix::ring(socket));
+    }
+}
+
 pub struct Outlet {
     pub ring: Writer,
     /// Carries wake-ups, and closes when the process ends. The ring to this process has none.
-    pub socket: Option<Fd>,
+    pub socket: Option<Arc<Fd>>,
+    /// The process at the far end, while loans between it and this one are worth trying.
+    pub partner: Option<i32>,
+    pub loans: Ledger,
     backlog: VecDeque<(Record, Vec<u8>)>,
     backlog_bytes: usize,
     /// Connected QPs that have more to write, in turn.
@@ -34,7 +59,9 @@ impl Outlet {
         let (backlog, waiting) = (VecDeque::new(), VecDeque::new());
         Self {
             ring,
-            socket,
+            partner: loan::partner(socket.as_ref()),
+            socket: socket.map(Arc::new),
+            loans: Ledger::default(),
             backlog,
             backlog_bytes: 0,
             waiting,
@@ -84,9 +111,16 @@ impl Outlet {
         self.backlog.len() != before
     }
 
-    /// Wakes the reader, if it sleeps and something has been written.
+    /// Has the reader woken, if it sleeps and something has been written.
     #[inline]
-    pub fn announce(&mut self) {
+    pub fn announce(&mut self, bells: &mut Bells) {
+        if self.ring.announce() {
+            bells.0.extend(self.socket.clone());
+        }
+    }
+
+    /// Wakes it now, so that it copies one piece while the next is written.
+    pub fn announce_at_once(&mut self) {
         if self.ring.announce()
             && let Some(socket) = &self.socket
         {

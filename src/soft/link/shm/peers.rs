@@ -47,6 +47,17 @@ pub struct Peer {
 pub struct Inlet {
     pub ring: Reader,
     pub socket: Option<Fd>,
+    /// Until then the ring is left alone, so that a stream of records arrives in batches. A reader
+    /// on the writer's heels takes each cache line away just as it is about to be written.
+    pub rest: Option<Instant>,
+}
+
+impl Inlet {
+    #[inline]
+    pub fn has_news(&mut self) -> bool {
+        self.rest.take_if(|until| *until <= Instant::now());
+        self.rest.is_none() && !self.ring.is_empty()
+    }
 }
 
 /// Which socket is ready, as a token's value.
@@ -138,7 +149,8 @@ impl Shm {
         let own = base.directory.node();
         if node == own {
             let (medium, memory) = Medium::create()?;
-            let inlet = Inlet { ring: Reader::new(Medium::attach(&memory)?), socket: None };
+            let inlet =
+                Inlet { ring: Reader::new(Medium::attach(&memory)?), socket: None, rest: None };
             return Ok(self.add(base, node, Outlet::new(medium, None), Some(inlet)));
         }
         let socket = unix::connect(&node.address())?;
@@ -175,7 +187,7 @@ impl Shm {
         let Some(peer) = self.places.get(&node).map(|&place| &self.peers[place]) else { return };
         let socket = match source {
             Source::Inlet(_) => peer.inlet.as_ref().and_then(|inlet| inlet.socket.as_ref()),
-            _ => peer.outlet.socket.as_ref(),
+            _ => peer.outlet.socket.as_deref(),
         };
         if flags.intersects(EventFlags::HUP | EventFlags::ERR) {
             // It may have written, and ended, before its ring was taken in.
@@ -253,7 +265,9 @@ impl Shm {
             }
             // It has ended already. What it wrote is still delivered; answers go nowhere.
             Err(errno) if unix::has_ended(errno) || errno == Errno::PROTONOSUPPORT => {
-                _ = self.add(base, node, Outlet::new(Medium::create()?.0, None), None);
+                let mut outlet = Outlet::new(Medium::create()?.0, None);
+                outlet.partner = None;
+                self.add(base, node, outlet, None);
             }
             Err(errno) => return Err(errno),
         }
@@ -264,7 +278,7 @@ impl Shm {
     fn admit(&mut self, base: &mut Base, node: Node, ring: Reader, socket: Fd) {
         let peer = &mut self.peers[self.places[&node]];
         let watched = base.reactor.watch(&socket, Source::Inlet(node).token(), EventFlags::IN);
-        peer.inlet = Some(Inlet { ring, socket: Some(socket) });
+        peer.inlet = Some(Inlet { ring, socket: Some(socket), rest: None });
         if watched.is_err() || peer.outlet.socket.is_none() {
             self.part(base, node);
         }
@@ -286,8 +300,12 @@ impl Shm {
         if let Some(moved) = self.peers.get(place) {
             self.places.insert(moved.node, place);
         }
-        for socket in
-            peer.outlet.socket.iter().chain(peer.inlet.iter().flat_map(|inlet| &inlet.socket))
+        for socket in peer
+            .outlet
+            .socket
+            .as_deref()
+            .into_iter()
+            .chain(peer.inlet.iter().flat_map(|inlet| &inlet.socket))
         {
             base.reactor.unwatch(socket, Owner::Shm);
         }

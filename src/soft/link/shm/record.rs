@@ -4,7 +4,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::proto::work::{Ending, Extra, Failure, Remote};
+use crate::proto::work::{Ending, Extra, Failure, Piece, Remote};
 use crate::soft::port::{Path, PortId, Ports};
 use crate::soft::verbs::Datagram;
 use crate::wire::Gid;
@@ -38,7 +38,8 @@ pub struct Record {
     pub addr: u64,
     /// A remote key, or a Q_Key.
     pub key: u32,
-    pub reserved: u32,
+    /// If not zero, the payload only describes a loan of this many bytes.
+    pub lent: u32,
     pub inline: [u8; INLINE_LEN],
 }
 
@@ -61,6 +62,8 @@ pub mod kind {
     pub const UNEXPECTED: u8 = 19;
     /// The responder has failed the connection; `extra` says how.
     pub const FAILED: u8 = 20;
+    /// The message's loan could not be copied.
+    pub const UNBORROWED: u8 = 21;
 
     /// The payload is an `Envelope` and then the datagram's. QP 1 takes the CM's.
     pub const DATAGRAM: u8 = 32;
@@ -76,6 +79,10 @@ pub mod flag {
     pub const SOLICITED: u8 = 1 << 4;
     /// From a UC QP, which wants no answer.
     pub const UNRELIABLE: u8 = 1 << 5;
+    /// A READ that may be answered with loans.
+    pub const BORROWS: u8 = 1 << 6;
+    /// The requester has many messages on their way, so its rate matters more than this one's delay.
+    pub const STREAMING: u8 = 1 << 7;
 }
 
 /// The failures that a responder reports, by their number in `extra`.
@@ -91,6 +98,18 @@ impl Record {
     #[inline]
     pub fn remote(&self) -> Remote {
         Remote { key: self.key, addr: self.addr }
+    }
+
+    /// Where its payload belongs, if it is part of a SEND or a WRITE.
+    #[inline]
+    pub fn piece(&self) -> Option<Piece> {
+        Some(match (self.kind, self.has(flag::FIRST)) {
+            (kind::SEND, true) => Piece::SendFirst,
+            (kind::SEND, false) => Piece::SendNext,
+            (kind::WRITE, true) => Piece::WriteFirst { to: self.remote(), len: self.total },
+            (kind::WRITE, false) => Piece::WriteNext,
+            _ => return None,
+        })
     }
 
     #[inline]

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
-use super::medium::MAX_PAYLOAD;
+use super::loan;
+use super::medium::{BULK_LEN, MAX_PAYLOAD};
 use super::outlet::Outlet;
 use super::record::{FAILURES, Record, flag, kind};
 use crate::proto::timing::{RNR_RETRY_FOREVER, ack_timeout, rnr_delay};
@@ -19,6 +20,8 @@ use crate::soft::verbs::{ActiveQp, MASK_24, QpKind};
 /// Trying again sooner than hardware would costs little and shows only in the time taken.
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+/// With this many messages unanswered, the QP is streaming.
+const STREAM: usize = 16;
 
 #[derive(Default)]
 pub struct Requester {
@@ -27,12 +30,26 @@ pub struct Requester {
     /// How many outstanding requests are wholly in the ring, and how much of the next.
     written: usize,
     offset: u32,
+    /// The bytes of the requests that are wholly in the ring.
+    written_bytes: u64,
+    loans: Loans,
     /// How much of the oldest request's response has come.
     answered: u32,
     attempt: u16,
     /// Nothing is written until [`Self::resume`].
     paused: bool,
     stall: Option<Stall>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Loans {
+    #[default]
+    Allowed,
+    /// A READ that borrows may be outstanding. Only READs go after it, since they can be repeated.
+    Borrowing,
+    /// That READ's loan failed, and responses to the old attempt are still coming.
+    Rereading,
+    Failed,
 }
 
 /// The oldest request keeps being turned away.
@@ -46,7 +63,7 @@ struct Stall {
 
 impl Requester {
     /// Writes what the QP has to send, up to `budget` records. False if it has more.
-    #[inline]
+    #[inline(always)]
     pub fn transmit(
         &mut self,
         qp: &mut ActiveQp<'_>,
@@ -54,12 +71,24 @@ impl Requester {
         mut budget: u32,
     ) -> bool {
         while !self.paused {
-            let Some(request) = qp.request(self.written).or_else(|| qp.issue()) else { break };
+            let issued = self.written < qp.outstanding();
+            let Some(request) = (if issued { qp.request(self.written) } else { qp.issue() }) else {
+                break;
+            };
+            if self.loans == Loans::Borrowing && !matches!(request.op, Op::Read(_)) {
+                if self.written > 0 {
+                    break;
+                }
+                self.loans = Loans::Allowed;
+            }
             let (mut record, operands) = self.next_record(qp, &request);
             if budget == 0 || !outlet.has_room(record.len as usize) {
                 return false;
             }
             budget -= 1;
+            if request.len - self.offset >= loan::SMALLEST && self.lend(qp, outlet, &mut record) {
+                continue;
+            }
             let last = request.op.has_response() || self.offset + record.len == request.len;
             if last {
                 record.end_with(request.ending);
@@ -72,16 +101,16 @@ impl Requester {
                 qp.gather(self.written, self.offset, payload)
             });
             if filled.is_err() {
-                (self.written, self.offset) = (0, 0);
+                (self.written, self.written_bytes, self.offset) = (0, 0, 0);
                 break;
             }
             if !last {
-                // The reader copies this piece while the next is written.
                 self.offset += record.len;
-                outlet.announce();
+                outlet.announce_at_once();
                 continue;
             }
             (self.written, self.offset) = (self.written + 1, 0);
+            self.written_bytes += u64::from(request.len);
             if record.has(flag::UNRELIABLE) {
                 self.complete(qp);
             }
@@ -89,7 +118,33 @@ impl Requester {
         true
     }
 
-    #[inline]
+    /// Writes a large request's next record as a loan, and says so; or lets a READ borrow.
+    ///
+    /// Only what would not fit in the ring is lent, so that a peer loses nothing that it would
+    /// otherwise have got from a process that ends without waiting for its completions.
+    #[inline(never)]
+    fn lend(&mut self, qp: &ActiveQp<'_>, outlet: &mut Outlet, record: &mut Record) -> bool {
+        let failed = matches!(self.loans, Loans::Rereading | Loans::Failed);
+        if failed || outlet.partner.is_none() || record.has(flag::UNRELIABLE) {
+            return false;
+        }
+        if record.kind == kind::READ {
+            (self.loans, record.flags) = (Loans::Borrowing, record.flags | flag::BORROWS);
+            return false;
+        }
+        let most = (record.total - self.offset - loan::TAIL).min(loan::LARGEST);
+        if self.written_bytes + u64::from(self.offset) >= BULK_LEN
+            && let Some(lent) = qp.lend_payload(self.written, self.offset, most)
+            && lent.len >= loan::SMALLEST - loan::TAIL
+        {
+            outlet.loans.lend(&mut outlet.ring, *record, lent);
+            self.offset += lent.len;
+            return true;
+        }
+        false
+    }
+
+    #[inline(always)]
     fn next_record(&self, qp: &ActiveQp<'_>, request: &Request) -> (Record, [u64; 2]) {
         let attributes = qp.attributes();
         let piece = (request.len - self.offset).min(MAX_PAYLOAD as u32);
@@ -102,10 +157,12 @@ impl Requester {
             }
             Op::Atomic(at, Atomic::FetchAdd(add)) => (kind::FETCH_ADD, at, 16, [add, 0]),
         };
-        let first = if self.offset == 0 { flag::FIRST } else { 0 };
+        let flag_if = |condition, flag| if condition { flag } else { 0 };
         let record = Record {
             kind,
-            flags: first | if attributes.kind == QpKind::Uc { flag::UNRELIABLE } else { 0 },
+            flags: flag_if(self.offset == 0, flag::FIRST)
+                | flag_if(attributes.kind == QpKind::Uc, flag::UNRELIABLE)
+                | flag_if(self.written >= STREAM, flag::STREAMING),
             attempt: self.attempt,
             to_qpn: attributes.attr.dest_qp_num,
             from_qpn: attributes.qpn,
@@ -126,14 +183,25 @@ impl Requester {
         qp: &mut ActiveQp<'_>,
         record: &Record,
         payload: &[u8],
+        lender: &mut Option<i32>,
     ) -> Option<Instant> {
         let index = (record.sequence.wrapping_sub(self.oldest(qp)) & MASK_24) as usize;
         let in_flight =
             index < self.written + usize::from(self.offset > 0) && index < qp.outstanding();
         match record.kind {
             kind::ACK if index < self.written => _ = self.acknowledge(qp, index + 1),
+            kind::RESPONSE if self.loans == Loans::Rereading && record.attempt != self.attempt => {}
             kind::RESPONSE if index < self.written && self.acknowledge(qp, index) => {
+                if record.lent > 0 {
+                    return self.borrow(qp, record, lender);
+                }
                 self.store(qp, record, payload)
+            }
+            kind::UNBORROWED
+                if in_flight && record.attempt == self.attempt && self.acknowledge(qp, index) =>
+            {
+                self.loans = Loans::Failed;
+                return self.go_back(qp, Failure::RetryExceeded, None);
             }
             kind::FAILED if in_flight => {
                 // A READ that the responder did not live to answer takes the blame.
@@ -196,7 +264,7 @@ impl Requester {
         }
         self.stall = Some(Stall { pause: (stall.pause * 2).min(LONGEST_PAUSE), ..stall });
         (self.written, self.offset, self.answered, self.paused) = (0, 0, 0, true);
-        self.attempt = self.attempt.wrapping_add(1);
+        (self.written_bytes, self.attempt) = (0, self.attempt.wrapping_add(1));
         Some(stall.give_up.map_or(now + stall.pause, |give_up| give_up.min(now + stall.pause)))
     }
 
@@ -224,7 +292,30 @@ impl Requester {
         done
     }
 
+    /// Copies part of the oldest READ's response from the responder, or goes back to that READ.
+    fn borrow(
+        &mut self,
+        qp: &mut ActiveQp<'_>,
+        record: &Record,
+        lender: &mut Option<i32>,
+    ) -> Option<Instant> {
+        if self.loans != Loans::Borrowing {
+            qp.fail(Failure::BadResponse);
+        } else if loan::borrow(lender, record, |data| qp.scatter_borrowed(self.answered, data))
+            .is_some()
+        {
+            self.answered = self.answered.saturating_add(record.lent);
+        } else {
+            self.loans = Loans::Rereading;
+            return self.go_back(qp, Failure::RetryExceeded, None);
+        }
+        None
+    }
+
     fn store(&mut self, qp: &mut ActiveQp<'_>, record: &Record, payload: &[u8]) {
+        if self.loans == Loans::Rereading {
+            self.loans = Loans::Failed;
+        }
         if qp.scatter(0, self.answered, payload).is_err() {
             return;
         }
@@ -240,8 +331,9 @@ impl Requester {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, qp: &mut ActiveQp<'_>) {
+        self.written_bytes -= qp.request(0).map_or(0, |request| u64::from(request.len));
         qp.complete();
         (self.completed, self.written, self.stall) =
             (self.completed.wrapping_add(1), self.written - 1, None);

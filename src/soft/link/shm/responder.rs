@@ -7,10 +7,11 @@ use std::convert::Infallible;
 
 use zerocopy::FromBytes;
 
+use super::loan;
 use super::medium::MAX_PAYLOAD;
 use super::outlet::Outlet;
 use super::record::{FAILURES, Record, flag, kind};
-use crate::proto::work::{Atomic, Piece, Queues, Refusal, Remote};
+use crate::proto::work::{Atomic, Queues, Refusal, Remote};
 use crate::soft::verbs::limits::MAX_RD_ATOMIC;
 use crate::soft::verbs::{ActiveQp, MASK_24, QpKind};
 
@@ -21,6 +22,8 @@ const MAX_ANSWERS: usize = 2 * MAX_RD_ATOMIC as usize + 4;
 pub struct Responder {
     /// How many messages have been accepted.
     accepted: u32,
+    /// How many of the latest were READs, which may be asked for again.
+    trailing_reads: u32,
     /// The pieces that arrive continue a message that is being placed.
     placing: bool,
     /// The attempt that has been turned away, and needs telling only once.
@@ -45,6 +48,8 @@ enum Body {
     Read {
         from: Remote,
         left: u32,
+        attempt: u16,
+        lends: bool,
     },
     Atomic(u64),
 }
@@ -52,12 +57,18 @@ enum Body {
 const ACK: Body = Body::Bare { kind: kind::ACK, attempt: 0, extra: 0 };
 
 impl Responder {
-    #[inline]
-    pub fn handle_request(&mut self, qp: &mut ActiveQp<'_>, record: &Record, payload: &[u8]) {
+    #[inline(always)]
+    pub fn handle_request(
+        &mut self,
+        qp: &mut ActiveQp<'_>,
+        record: &Record,
+        payload: &[u8],
+        lender: &mut Option<i32>,
+    ) {
         let reliable = qp.attributes().kind == QpKind::Rc;
         if record.has(flag::FIRST) {
             let expected = qp.attributes().attr.rq_psn.wrapping_add(self.accepted) & MASK_24;
-            if reliable && record.sequence != expected {
+            if reliable && record.sequence != expected && !self.rewind(record, expected) {
                 return self.turn_away(record, kind::UNEXPECTED, 0);
             }
             qp.abandon();
@@ -65,16 +76,26 @@ impl Responder {
         } else if !self.placing {
             return;
         }
-        let outcome = if self.answers.len() < MAX_ANSWERS {
-            execute(qp, record, payload)
-        } else {
+        let outcome = if self.answers.len() >= MAX_ANSWERS {
             Err(refuse(qp))
+        } else if record.lent == 0 {
+            execute(qp, record, payload)
+        } else if let Some(outcome) = execute_loan(qp, record, lender) {
+            outcome
+        } else {
+            self.placing = false;
+            return self.turn_away(record, kind::UNBORROWED, 0);
         };
         self.placing = outcome.is_ok() && !record.has(flag::LAST);
         match outcome {
             _ if !reliable || self.placing => {}
             Ok(body) => {
                 self.accepted = self.accepted.wrapping_add(1);
+                self.trailing_reads = if record.kind == kind::READ {
+                    self.trailing_reads.saturating_add(1)
+                } else {
+                    0
+                };
                 // One acknowledgement covers all before it, and so does any other answer.
                 self.answers
                     .pop_back_if(|last| matches!(last.body, Body::Bare { kind: kind::ACK, .. }));
@@ -85,6 +106,20 @@ impl Responder {
             }
             Err(refusal) => self.answers.push_back(failed(record.sequence, refusal)),
         }
+    }
+
+    /// Goes back to a READ whose loan failed. Only READs follow one that borrows.
+    #[cold]
+    fn rewind(&mut self, record: &Record, expected: u32) -> bool {
+        let behind = expected.wrapping_sub(record.sequence) & MASK_24;
+        let possible =
+            record.kind == kind::READ && behind <= self.trailing_reads.min(MAX_RD_ATOMIC.into());
+        if possible {
+            self.accepted = self.accepted.wrapping_sub(behind);
+            self.trailing_reads -= behind;
+            self.answers.clear();
+        }
+        possible
     }
 
     #[cold]
@@ -98,8 +133,12 @@ impl Responder {
     }
 
     /// Writes the answers that are due, up to `budget` records. False if there are more.
-    #[inline]
-    pub fn transmit(
+    #[inline(always)]
+    pub fn transmit(&mut self, qp: &mut ActiveQp<'_>, outlet: &mut Outlet, budget: u32) -> bool {
+        self.answers.is_empty() || self.write_answers(qp, outlet, budget)
+    }
+
+    fn write_answers(
         &mut self,
         qp: &mut ActiveQp<'_>,
         outlet: &mut Outlet,
@@ -114,7 +153,17 @@ impl Responder {
             match &mut answer.body {
                 Body::Bare { .. } => _ = outlet.ring.write(record, |_| Ok::<_, Infallible>(())),
                 Body::Atomic(value) => outlet.send(record, &[&value.to_ne_bytes()]),
-                Body::Read { from, left } => {
+                Body::Read { from, left, lends: true, .. }
+                    if *left >= loan::SMALLEST
+                        && outlet.partner.is_some()
+                        && let Some(lent) =
+                            qp.lend_readable(*from, (*left - loan::TAIL).min(loan::LARGEST)) =>
+                {
+                    outlet.loans.lend(&mut outlet.ring, Record { flags: 0, ..record }, lent);
+                    (from.addr, *left) = (from.addr + u64::from(lent.len), *left - lent.len);
+                    continue;
+                }
+                Body::Read { from, left, .. } => {
                     *left -= record.len;
                     record.flags = if *left == 0 { flag::LAST } else { 0 };
                     if let Err(refusal) =
@@ -125,7 +174,7 @@ impl Responder {
                     }
                     from.addr = from.addr.wrapping_add(record.len.into());
                     if *left > 0 {
-                        outlet.announce();
+                        outlet.announce_at_once();
                         continue;
                     }
                 }
@@ -170,38 +219,51 @@ impl Answer {
         };
         match self.body {
             Body::Bare { kind, attempt, extra } => Record { kind, attempt, extra, ..record },
-            Body::Read { left, .. } => {
-                Record { kind: kind::RESPONSE, len: left.min(MAX_PAYLOAD as u32), ..record }
-            }
+            Body::Read { left, attempt, .. } => Record {
+                kind: kind::RESPONSE,
+                attempt,
+                len: left.min(MAX_PAYLOAD as u32),
+                ..record
+            },
             Body::Atomic(_) => Record { kind: kind::RESPONSE, len: 8, ..record },
         }
     }
 }
 
 /// Carries out one record. Returns the answer that is due if it ends its message.
-#[inline]
+#[inline(always)]
 fn execute(qp: &mut ActiveQp<'_>, record: &Record, payload: &[u8]) -> Result<Body, Refusal> {
     let (first, at) = (record.has(flag::FIRST), record.remote());
     let whole = first && record.has(flag::LAST) && qp.attributes().kind == QpKind::Rc;
-    let piece = match (record.kind, <[u64; 2]>::read_from_bytes(payload)) {
-        (kind::SEND, _) if first => Piece::SendFirst,
-        (kind::SEND, _) => Piece::SendNext,
-        (kind::WRITE, _) if first => Piece::WriteFirst { to: at, len: record.total },
-        (kind::WRITE, _) => Piece::WriteNext,
-        (kind::READ, _) if whole => {
-            return qp
-                .check_read(at, record.total)
-                .map(|()| Body::Read { from: at, left: record.total });
-        }
+    if let Some(piece) = record.piece() {
+        return qp.place(piece, record.ending(), payload).map(|()| ACK);
+    }
+    match (record.kind, <[u64; 2]>::read_from_bytes(payload)) {
+        (kind::READ, _) if whole => qp.check_read(at, record.total).map(|()| Body::Read {
+            from: at,
+            left: record.total,
+            attempt: record.attempt,
+            lends: record.has(flag::BORROWS),
+        }),
         (kind::COMPARE_SWAP, Ok([compare, swap])) if whole => {
-            return qp.atomic(at, Atomic::CompareSwap { compare, swap }).map(Body::Atomic);
+            qp.atomic(at, Atomic::CompareSwap { compare, swap }).map(Body::Atomic)
         }
         (kind::FETCH_ADD, Ok([add, _])) if whole => {
-            return qp.atomic(at, Atomic::FetchAdd(add)).map(Body::Atomic);
+            qp.atomic(at, Atomic::FetchAdd(add)).map(Body::Atomic)
         }
-        _ => return Err(refuse(qp)),
-    };
-    qp.place(piece, record.ending(), payload).map(|()| ACK)
+        _ => Err(refuse(qp)),
+    }
+}
+
+/// The same for a piece that is a loan. `None` if its bytes could not be had.
+#[inline(never)]
+fn execute_loan(
+    qp: &mut ActiveQp<'_>,
+    record: &Record,
+    lender: &mut Option<i32>,
+) -> Option<Result<Body, Refusal>> {
+    let Some(piece) = record.piece() else { return Some(Err(refuse(qp))) };
+    loan::borrow(lender, record, |data| qp.place_borrowed(piece, data).map(|()| ACK))
 }
 
 #[cold]

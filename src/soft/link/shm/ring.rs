@@ -15,6 +15,10 @@ use super::medium::{AtomicU64, BULK_LEN, MAX_PAYLOAD, Medium, SLOTS, fence};
 use super::record::{INLINE_LEN, Record};
 
 const LINE: u64 = 64;
+/// Far enough for the slot to arrive in time, and for the reader not to be watching it.
+const LOOK_AHEAD: u64 = 3;
+/// The word of a slot at which a small payload begins.
+const PAYLOAD_WORD: usize = std::mem::offset_of!(Record, inline) / 8;
 
 /// How much has ever passed through the ring.
 #[derive(Clone, Copy, Default)]
@@ -33,7 +37,10 @@ impl Position {
     /// Where the next record's bulk payload starts, which never wraps, and the position after it.
     #[inline]
     fn advance(self, len: usize) -> (u64, Self) {
-        let room = if len > INLINE_LEN { (len as u64).next_multiple_of(LINE) } else { 0 };
+        if len <= INLINE_LEN {
+            return (self.bytes, Self { records: self.records + 1, ..self });
+        }
+        let room = (len as u64).next_multiple_of(LINE);
         let wraps = self.bytes % BULK_LEN + room > BULK_LEN;
         let start = if wraps { self.bytes.next_multiple_of(BULK_LEN) } else { self.bytes };
         (start, Self { records: self.records + 1, bytes: start + room })
@@ -73,7 +80,7 @@ impl Writer {
     }
 
     /// Whether a record with `len` bytes of payload fits.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self, len: usize) -> bool {
         let after = self.next.advance(len).1;
         after.is_within(SLOTS, BULK_LEN, self.released) || {
@@ -96,7 +103,7 @@ impl Writer {
 
     /// Writes a record, for which there must be room. `fill` supplies `record.len` bytes; if it
     /// fails, nothing is written.
-    #[inline]
+    #[inline(always)]
     pub fn write<E>(
         &mut self,
         mut record: Record,
@@ -115,7 +122,24 @@ impl Writer {
         (1..8).for_each(|index| slot[index].store(words[index], Relaxed));
         slot[0].store(words[0], Release);
         self.next = after;
+        self.medium.prepare_slot(after.records + LOOK_AHEAD);
         Ok(())
+    }
+
+    /// Whether the record at `position` may still be in the reader's hands.
+    pub fn still_holds(&self, position: u64) -> bool {
+        position >= self.released.records && self.next.records - position <= SLOTS
+    }
+
+    /// Where in this process the next record's small payload will lie.
+    pub fn next_payload_address(&self) -> u64 {
+        std::ptr::from_ref(&self.medium.slot(self.next.records)[PAYLOAD_WORD]).addr() as u64
+    }
+
+    /// Zeroes the first word of a record's small payload, before anything that the caller does next.
+    pub fn erase_payload(&self, position: u64) {
+        self.medium.slot(position)[PAYLOAD_WORD].store(0, Relaxed);
+        fence(SeqCst);
     }
 
     /// Whether the reader must be woken for what has been written since the last call.
@@ -155,7 +179,7 @@ impl Reader {
     /// Hands the next record and its payload to `consume`. `None` if there is none.
     ///
     /// A hostile writer can still change the payload, so copy any part of it that is to be trusted.
-    #[inline]
+    #[inline(always)]
     pub fn read<T>(
         &mut self,
         consume: impl FnOnce(&Record, &[u8]) -> Result<T, Corrupt>,

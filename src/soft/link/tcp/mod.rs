@@ -188,6 +188,11 @@ impl Tcp {
         }
     }
 
+    #[inline]
+    pub fn has_event(&self) -> bool {
+        !self.shared.events.is_empty()
+    }
+
     pub fn poll_event(&mut self) -> Option<Event> {
         self.shared.events.pop_front()
     }

@@ -301,6 +301,12 @@ impl Udp {
         }
     }
 
+    /// Whether either of the `poll_` calls below has something.
+    #[inline]
+    pub fn has_event(&self) -> bool {
+        !self.events.is_empty() || !self.released.is_empty()
+    }
+
     #[inline]
     pub fn poll_event(&mut self) -> Option<LinkEvent> {
         self.events.pop_front()
