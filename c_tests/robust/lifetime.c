@@ -117,7 +117,11 @@ SCENARIO(exec_ends_the_connections, ANY | BUILT_IN)
 		usleep(1000);
 	printf("descriptors that the new program has inherited: %d\n", entries_in(folder) - before);
 	open_end(&listener, RDMA_PS_TCP);
-	SHOW("bind its port", rdma_bind_addr(listener.id, address(host, port)));
+	/* The kernel lets go of its files one by one. */
+	struct sockaddr *place = address(host, port);
+	for (long end = now_ms() + WAIT_MS; rdma_bind_addr(listener.id, place); usleep(1000))
+		MUST(errno == EADDRINUSE && now_ms() < end);
+	puts("its port can be bound");
 	kill_child(child);
 }
 

@@ -6,11 +6,11 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 use smallvec::SmallVec;
 
 use super::event_name;
+use crate::sys::lock::Mutex;
 use crate::sys::{Fd, wait};
 
 /// A wait longer than this is most likely a thread waiting for itself.

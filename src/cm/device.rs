@@ -4,7 +4,6 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::connect::Depths;
@@ -12,6 +11,7 @@ use crate::backend::verbs::*;
 use crate::backend::{Attachment, PortCaps};
 use crate::ibv;
 use crate::sys::fork::PerProcess;
+use crate::sys::lock::Mutex;
 use crate::sys::{Errno, Result, is_shortage};
 use crate::wire::Gid;
 

@@ -8,7 +8,6 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
 use rustix::net::{self, SendFlags, SocketAddrAny, SocketAddrUnix};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -17,6 +16,7 @@ use crate::backend::cma::{RAI_NOROUTE, RAI_NUMERICHOST};
 use crate::backend::{AF_IB, Address, IbAddress, PackedPath};
 use crate::ibv::{self, Choice};
 use crate::sys::fork::PerProcess;
+use crate::sys::lock::Mutex;
 use crate::sys::{Errno, Fd, Result, wait};
 use crate::wire::Gid;
 use crate::wire::mad::IpHeader;

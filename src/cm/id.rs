@@ -6,8 +6,6 @@ use std::mem::{self, ManuallyDrop};
 use std::ptr;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
-
 use super::acks::Acks;
 use super::connect::Depths;
 use super::ece::Negotiation;
@@ -18,6 +16,7 @@ use crate::backend::cma::rdma_cm_id;
 use crate::backend::verbs::*;
 use crate::backend::{Backend, Id, PortCaps, PortSpace, event};
 use crate::sys::fork::Epoch;
+use crate::sys::lock::{Mutex, MutexGuard};
 use crate::sys::{Errno, Result, memory};
 
 /// It lives until [`CmId::destroy`], however many references there are.

@@ -5,11 +5,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use super::CmId;
 use crate::sys::fork::PerProcess;
+use crate::sys::lock::{Mutex, MutexGuard};
 
 /// This is the reference that a C pointer to an id borrows.
 fn ids() -> MutexGuard<'static, FxHashMap<u64, Arc<CmId>>> {

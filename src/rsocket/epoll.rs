@@ -12,7 +12,6 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event, pollfd};
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
@@ -22,6 +21,7 @@ use super::socket::Socket;
 use super::table::{self, Entry};
 use super::watch::{Ready, Watcher, ring};
 use crate::cm::require;
+use crate::sys::lock::Mutex;
 use crate::sys::{Errno, Fd, Result, last_errno, wait};
 
 /// Its locks are taken in this order: `members`, a socket's, the list's.

@@ -51,7 +51,7 @@ fn poller() -> Result<&'static Fd> {
         Sleeper::new()?;
         let poller = Arc::new(Fd::open(|| epoll::create(CreateFlags::CLOEXEC))?);
         let served = Arc::clone(&poller);
-        thread::spawn("wirecm-rsocket", move || serve(&served)).map(|()| poller)
+        thread::spawn(c"wirecm-rsocket", move || serve(&served)).map(|()| poller)
     };
     POLLER.get_or_try_init(start).map(|poller| &**poller)
 }

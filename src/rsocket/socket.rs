@@ -6,8 +6,6 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use parking_lot::Mutex;
-
 use super::config;
 use super::datagram::Datagrams;
 use super::options::Options;
@@ -15,6 +13,7 @@ use super::service::Source;
 use super::stream::Stream;
 use super::table::{self, Entry};
 use super::watch::{Ready, Sleeper, Watcher, Watchers};
+use crate::sys::lock::Mutex;
 use crate::sys::{Errno, Result};
 
 pub struct Socket {

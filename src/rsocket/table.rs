@@ -5,11 +5,11 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
 use super::{Set, Socket};
 use crate::sys::fork::PerProcess;
+use crate::sys::lock::Mutex;
 use crate::sys::{Errno, Result};
 
 /// It owns its descriptor, and must leave the table before it closes it.
@@ -19,20 +19,20 @@ pub enum Entry {
     Set(Arc<Set>),
 }
 
-static TABLE: PerProcess<RwLock<FxHashMap<RawFd, Entry>>> = PerProcess::new();
+static TABLE: PerProcess<Mutex<FxHashMap<RawFd, Entry>>> = PerProcess::new();
 
 pub fn insert(fd: RawFd, entry: Entry) {
-    let stale = TABLE.get_or_init(RwLock::default).write().insert(fd, entry);
+    let stale = TABLE.get_or_init(Mutex::default).lock().insert(fd, entry);
     // The program gave that one to `close` instead of `rclose`. Dropping it would close the new one.
     std::mem::forget(stale);
 }
 
 pub fn remove(fd: RawFd) -> Option<Entry> {
-    TABLE.get()?.write().remove(&fd)
+    TABLE.get()?.lock().remove(&fd)
 }
 
 pub fn get(fd: RawFd) -> Option<Entry> {
-    TABLE.get()?.read().get(&fd).cloned()
+    TABLE.get()?.lock().get(&fd).cloned()
 }
 
 pub fn socket(fd: RawFd) -> Result<Arc<Socket>> {

@@ -5,10 +5,10 @@
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::sys::fork::PerProcess;
+use crate::sys::lock::Mutex;
 use crate::sys::{Fd, Result, wait};
 
 bitflags::bitflags! {

@@ -7,6 +7,7 @@ pub mod boundary;
 mod counter;
 mod fd;
 pub mod fork;
+pub mod lock;
 pub mod memory;
 pub mod netlink;
 pub mod random;

@@ -1,25 +1,51 @@
 //! The library's own thread.
 
+use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::time::Duration;
 
-use super::{Result, from_io};
+use super::{Errno, Result};
 
-const STACK_SIZE: usize = 512 * 1024;
+const LEAST_STACK: usize = 512 * 1024;
 
 /// Starts a thread on which none of the program's signal handlers will ever run.
-pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+///
+/// It is libc's and not `std`'s, whose start registers destructors: glibc aborts there if memory is short.
+pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> Result<()> {
+    extern "C" fn run<F: FnOnce()>(task: *mut c_void) -> *mut c_void {
+        // SAFETY: it is the box that `spawn` has given to this thread.
+        let (name, body) = *unsafe { Box::from_raw(task.cast::<(&CStr, F)>()) };
+        // The name only helps debuggers, and a panic has been reported on standard error.
+        let _ = rustix::thread::set_name(name);
+        let _ = catch_unwind(AssertUnwindSafe(body));
+        ptr::null_mut()
+    }
+
+    let task = Box::into_raw(Box::new((name, body)));
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: both sets are written before they are read. A new thread inherits its maker's mask.
+    let (mut attr, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each value is written before it is read, and the box goes to the thread or is freed.
+    // A new thread inherits its maker's mask.
     unsafe {
+        libc::pthread_attr_init(attr.as_mut_ptr());
+        libc::pthread_attr_setdetachstate(attr.as_mut_ptr(), libc::PTHREAD_CREATE_DETACHED);
+        let mut size = 0;
+        // The default has room for the program's thread-local variables, but may have been made small.
+        libc::pthread_attr_getstacksize(attr.as_ptr(), &mut size);
+        libc::pthread_attr_setstacksize(attr.as_mut_ptr(), size.max(LEAST_STACK));
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let error = libc::pthread_create(thread.as_mut_ptr(), attr.as_ptr(), run::<F>, task.cast());
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+        libc::pthread_attr_destroy(attr.as_mut_ptr());
+        if error != 0 {
+            drop(Box::from_raw(task));
+            return Err(Errno::from_raw_os_error(error));
+        }
     }
-    let spawned = std::thread::Builder::new().name(name.into()).stack_size(STACK_SIZE).spawn(body);
-    // SAFETY: `before` was filled in above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    spawned.map(drop).map_err(from_io)
+    Ok(())
 }
 
 /// Asks for short turns on the processor. From Linux 6.12 a thread that does so runs as soon as it

@@ -9,13 +9,12 @@ mod stream;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path as FilePath;
 
-use parking_lot::Mutex;
-
 use self::file::File;
 pub use self::stream::Tap;
 use super::port::{Path, Port};
 use crate::backend::PortCaps;
 use crate::sys::fork::PerProcess;
+use crate::sys::lock::Mutex;
 use crate::sys::stderr::say;
 use crate::sys::{Errno, Result};
 use crate::wire::mad;

@@ -12,12 +12,11 @@ mod engine;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
-
 use self::backoff::Backoff;
 pub use self::engine::Engine;
 use crate::settings;
 use crate::sys::fork::PerProcess;
+use crate::sys::lock::{Mutex, MutexGuard};
 use crate::sys::{Result, boundary, thread};
 
 /// How long a thread looks for work before it sleeps. A sleep and a wake-up cost about this much.
@@ -113,7 +112,7 @@ fn start() -> Result<&'static Arc<Mutex<Engine>>> {
         ENGINE.get_or_try_init(|| {
             let engine = Arc::new(Mutex::new(Engine::new(settings::get()?)?));
             let driven = Arc::clone(&engine);
-            thread::spawn("wirecm", move || drive(&driven))?;
+            thread::spawn(c"wirecm", move || drive(&driven))?;
             thread::at_exit(on_exit);
             Ok(engine)
         })
