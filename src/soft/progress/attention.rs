@@ -64,6 +64,11 @@ impl Attention {
         }
     }
 
+    /// A poll has served sockets. That can take so long that counting polls would look like absence.
+    pub fn worked_until(&mut self, now: Instant) {
+        self.last_seen = now;
+    }
+
     /// The program has armed a CQ, and may now sleep where we cannot see.
     pub fn armed(&mut self) {
         self.polls = 0;
@@ -108,6 +113,16 @@ mod tests {
         assert!(attention.is_programs());
         attention.look_in(start + 2 * TICK, false);
         assert_eq!(attention.next_tick(), None);
+    }
+
+    #[test]
+    fn a_long_poll_is_no_absence() {
+        let start = Instant::now();
+        let mut attention = Attention::new(start);
+        attention.seen(start, false);
+        attention.worked_until(start + TICK);
+        attention.look_in(start + TICK, true);
+        assert!(attention.is_programs());
     }
 
     #[test]

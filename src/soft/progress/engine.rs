@@ -85,7 +85,9 @@ impl Engine {
         if self.attention.count_poll() {
             self.attend(Instant::now(), false);
         }
-        self.step();
+        if self.step() && self.network_polled {
+            self.attention.worked_until(Instant::now());
+        }
     }
 
     /// The program has armed a CQ, so it may be about to sleep.
@@ -177,7 +179,9 @@ impl Engine {
     }
 
     /// Acts on what woke the progress thread. Returns whether a link had work.
-    pub(super) fn handle_ready(&mut self, ready: Ready) -> bool {
+    ///
+    /// The program is judged as of `woken`, since the wait for the lock and this work are not its fault.
+    pub(super) fn handle_ready(&mut self, ready: Ready, woken: Instant) -> bool {
         let (mut worked, mut alarm) = (false, false);
         for (token, flags) in ready {
             match token.owner {
@@ -195,16 +199,16 @@ impl Engine {
         let network_was_busy = self.network_busy;
         worked |= self.step();
         if alarm {
-            self.handle_timeout(worked, network_was_busy);
+            self.handle_timeout(woken, worked, network_was_busy);
         }
         worked
     }
 
-    fn handle_timeout(&mut self, worked: bool, network_was_busy: bool) {
+    fn handle_timeout(&mut self, woken: Instant, worked: bool, network_was_busy: bool) {
         let now = Instant::now();
         self.base.reactor.clear_alarm();
-        if self.attention.next_tick().is_some_and(|tick| tick <= now) {
-            self.attention.look_in(now, worked);
+        if self.attention.next_tick().is_some_and(|tick| tick <= woken) {
+            self.attention.look_in(woken, worked);
             self.poll_network(self.network_polled && network_was_busy);
             self.network_busy = false;
         }

@@ -127,11 +127,12 @@ fn drive(lock: &Mutex<Engine>) {
     let mut busy = false;
     loop {
         let ready = if busy { poller.poll() } else { poller.wait() };
+        let woken = Instant::now();
         // A panic has been reported on standard error; the other connections deserve to go on.
         busy = boundary::catch(|| {
             let mut engine = lock.lock();
             let one_sided = engine.base.verbs.one_sided();
-            engine.handle_ready(ready);
+            engine.handle_ready(ready, woken);
             if engine.attention.is_programs() || engine.spinners > 0 {
                 leave(engine);
                 return Ok(false);
