@@ -2,11 +2,12 @@
 # preloaded over the system's library, and linked through wirecm's pkg-config files.
 support = files(
   'support/connect.c', 'support/end.c', 'support/network.c', 'support/process.c',
-  'support/queues.c', 'support/scenario.c', 'support/work.c',
+  'support/queues.c', 'support/scenario.c', 'support/sockets.c', 'support/work.c',
 )
 headers = files(
   'support/connect.h', 'support/end.h', 'support/network.h', 'support/process.h',
-  'support/queues.h', 'support/scenario.h', 'support/work.h', 'added/ece_and_reasons.h', 'cm/mpa.h',
+  'support/queues.h', 'support/scenario.h', 'support/sockets.h', 'support/work.h',
+  'added/ece_and_reasons.h', 'cm/mpa.h',
 )
 suites = {
   'probe': files('probe/probe.c'),
@@ -19,9 +20,11 @@ suites = {
     'verbs/completions.c', 'verbs/device.c', 'verbs/faults.c', 'verbs/memory.c',
     'verbs/qp_states.c', 'verbs/transfers.c', 'verbs/unreliable.c',
   ),
+  'rsocket': files('rsocket/connections.c', 'rsocket/transfers.c'),
   'added': files(
     'added/arguments.c', 'added/ece_and_reasons.c', 'added/mistakes.c', 'added/mixed.c',
-    'added/newer_calls.c',
+    'added/newer_calls.c', 'added/repoll.c', 'added/rsocket_datagrams.c', 'added/rsocket_streams.c',
+    'added/rsocket_threads.c',
   ),
 }
 

@@ -1,0 +1,97 @@
+/* Datagram rsockets. rdma-core's work only on InfiniBand, so nothing can be recorded. */
+#include "sockets.h"
+
+static int send_to(int fd, const void *data, size_t len, const char *text, int port)
+{
+	struct sockaddr *peer = address(text, port);
+	return rsendto(fd, data, len, 0, peer, length_of(peer));
+}
+
+/* Returns whether every reply was what had been sent. */
+static bool echoes(const char *text, size_t len, int rounds)
+{
+	char sent[2048], got[2048];
+	for (int round = 0; round < rounds; round++) {
+		struct sockaddr_storage from;
+		socklen_t from_len = sizeof from;
+		memset(sent, round, len);
+		MUST(send_to(near, sent, len, text, socket_port(far)) == (int)len);
+		ssize_t size = rrecvfrom(far, got, sizeof got, 0, (struct sockaddr *)&from, &from_len);
+		MUST(size >= 0 && rsendto(far, got, size, 0, (struct sockaddr *)&from, from_len) == size);
+		if (rrecv(near, got, sizeof got, 0) != (ssize_t)len || memcmp(sent, got, len))
+			return false;
+	}
+	return true;
+}
+
+static void echo_between(const char *bound, const char *text)
+{
+	far = bound_socket(bound, SOCK_DGRAM);
+	near = rsocket(address(text, 0)->sa_family, SOCK_DGRAM, 0);
+	printf("to %s, bound to %s: ", text, bound);
+	fact("intact", echoes(text, 100, 30) && echoes(text, 0, 2) && echoes(text, 2024, 2));
+	MUST(!rclose(near) && !rclose(far));
+}
+
+SCENARIO(datagram_echoes, ANY)
+{
+	echo_between(host, host);
+	echo_between("0.0.0.0", host);
+	echo_between("0.0.0.0", "127.0.0.1");
+	echo_between("::", HOST6);
+	echo_between("::", host);
+}
+
+static long udp_datagrams_sent(void)
+{
+	char line[512];
+	long count = -1;
+	FILE *counters = fopen("/proc/net/snmp", "r");
+	MUST(counters);
+	while (fgets(line, sizeof line, counters) && sscanf(line, "Udp: %*d %*d %*d %ld", &count) != 1)
+		;
+	fclose(counters);
+	MUST(count >= 0);
+	return count;
+}
+
+SCENARIO(datagrams_leave_udp, IB_CM | BUILT_IN)
+{
+	long before, deadline = now_ms() + WAIT_MS;
+	far = bound_socket(host, SOCK_DGRAM);
+	near = bound_socket(host, SOCK_DGRAM);
+	do {
+		before = udp_datagrams_sent();
+		MUST(echoes(host, 100, 10));
+	} while (udp_datagrams_sent() != before && now_ms() < deadline);
+	fact("ten echoes take no UDP datagram", udp_datagrams_sent() == before);
+}
+
+SCENARIO(datagram_boundaries, ANY)
+{
+	static const char large[2041];
+	char head[2], tail[3];
+	struct sockaddr_in from;
+	struct iovec parts[] = {{head, sizeof head}, {tail, sizeof tail}};
+	struct msghdr message = {.msg_name = &from, .msg_namelen = sizeof from, .msg_iov = parts, .msg_iovlen = 2};
+	far = bound_socket(host, SOCK_DGRAM);
+	near = rsocket(AF_INET, SOCK_DGRAM, 0);
+	SHOW("no destination", rsend(near, "x", 1, 0));
+	SHOW("listen", rlisten(far, 1));
+	show_poll("idle", far, POLLIN | POLLOUT, 0);
+	show_text("nothing yet", far, 100, MSG_DONTWAIT);
+	SHOW("connect", connect_to(near, host, socket_port(far)));
+	SHOW("2041 bytes", rsend(near, large, sizeof large, 0));
+	send_text(near, "first datagram");
+	show_poll("one has come", far, POLLIN, WAIT_MS);
+	send_text(near, "second");
+	show_text("peek", far, 100, MSG_PEEK);
+	SHOW("recvmsg", rrecvmsg(far, &message, 0));
+	printf("\"%.2s\" \"%.3s\" from %s\n", head, tail, address_text((struct sockaddr *)&from));
+	fact("truncated, and from the sender's port", message.msg_flags == MSG_TRUNC && ntohs(from.sin_port) == socket_port(near));
+	show_text("next", far, 100, 0);
+
+	MUST(send_to(bound_socket(host, SOCK_DGRAM), "stranger", 8, host, socket_port(near)) == 8);
+	MUST(send_to(far, "peer", 4, host, socket_port(near)) == 4);
+	show_text("a connected socket hears", near, 100, 0);
+}
