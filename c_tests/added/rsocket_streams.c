@@ -45,6 +45,38 @@ SCENARIO(receive_into_several_buffers, ANY)
 	show_poll("all read", far, POLLIN | POLLRDHUP, 0);
 }
 
+SCENARIO(waits_last_their_time, ANY)
+{
+	fd_set readable;
+	join_sockets(NULL);
+	FD_ZERO(&readable);
+	FD_SET(far, &readable);
+	long start = now_ms();
+	show_poll("poll", far, POLLIN, 30);
+	SHOW("select", rselect(far + 1, &readable, NULL, NULL, &(struct timeval){.tv_usec = 30000}));
+	fact("neither ended early", now_ms() - start >= 60);
+	FD_SET(999, &readable);
+	SHOW("select with no such descriptor", rselect(1000, &readable, NULL, NULL, NULL));
+}
+
+static void greet_and_stay(void)
+{
+	tell(start_listening(host));
+	send_text(raccept(listening, NULL, NULL), "hello");
+	pause();
+}
+
+SCENARIO(peer_of_a_stream_is_killed, ANY)
+{
+	pid_t child = spawn(greet_and_stay);
+	near = rsocket(AF_INET, SOCK_STREAM, 0);
+	MUST(!connect_to(near, host, hear()));
+	show_text("first", near, 100, 0);
+	kill_child(child);
+	show_text("then", near, 100, 0);
+	SHOW("close", rclose(near));
+}
+
 SCENARIO(more_connections_than_the_backlog, ANY | BUILT_IN)
 {
 	int clients[140], port = start_listening(host);

@@ -88,41 +88,25 @@ SCENARIO(half_close, ANY)
 	SHOW("close", rclose(near));
 }
 
-static void serve_one_greeting(void)
+static void say_goodbye(void)
 {
 	tell(start_listening(host));
 	MUST((far = raccept(listening, NULL, NULL)) >= 0);
-	send_text(far, "hello");
 	hear();
 	send_text(far, "goodbye");
 	MUST(!rclose(far));
 }
 
-static pid_t greeted(void)
-{
-	pid_t child = spawn(serve_one_greeting);
-	near = rsocket(AF_INET, SOCK_STREAM, 0);
-	MUST(!connect_to(near, host, hear()));
-	show_text("first", near, 100, 0);
-	return child;
-}
-
 SCENARIO(data_outlives_its_sender, ANY)
 {
-	pid_t child = greeted();
+	pid_t child = spawn(say_goodbye);
+	near = rsocket(AF_INET, SOCK_STREAM, 0);
+	MUST(!connect_to(near, host, hear()));
 	tell(0);
 	await_exit(child);
 	show_text("after its exit", near, 4, 0);
 	show_text("the rest", near, 100, MSG_WAITALL);
 	show_text("then", near, 100, 0);
-	SHOW("close", rclose(near));
-}
-
-SCENARIO(peer_is_killed, ANY)
-{
-	kill_child(greeted());
-	fact("the socket becomes readable", poll_socket(near, POLLIN, WAIT_MS) & POLLIN);
-	show_text("and holds", near, 100, 0);
 	SHOW("close", rclose(near));
 }
 

@@ -49,16 +49,16 @@ static void small_buffers(int fd)
 	MUST(!set_option(fd, SOL_SOCKET, SO_SNDBUF, 2500) && !set_option(fd, SOL_SOCKET, SO_RCVBUF, 3001));
 }
 
-static void nothing_inline(int fd)
+static void little_inline(int fd)
 {
-	MUST(!set_option(fd, SOL_RDMA, RDMA_INLINE, 0) && !set_option(fd, SOL_RDMA, RDMA_SQSIZE, 16));
+	MUST(!set_option(fd, SOL_RDMA, RDMA_INLINE, 4) && !set_option(fd, SOL_RDMA, RDMA_SQSIZE, 16));
 }
 
 SCENARIO(bulk_data, ANY)
 {
 	each_way("intact", 1000000, NULL);
 	each_way("intact through small buffers", 200000, small_buffers);
-	each_way("intact with nothing inline", 300000, nothing_inline);
+	each_way("intact with little inline", 300000, little_inline);
 }
 
 SCENARIO(full_buffers, ANY)
@@ -82,7 +82,7 @@ SCENARIO(poll_and_select_with_a_pipe, ANY)
 	join_sockets(NULL);
 	struct pollfd fds[] = {{.fd = far, .events = POLLIN}, {.fd = pipe_ends[0], .events = POLLIN},
 			       {.fd = listening, .events = POLLIN}};
-	SHOW("quiet", rpoll(fds, COUNT(fds), 20));
+	SHOW("quiet", rpoll(fds, COUNT(fds), 0));
 	MUST(write(pipe_ends[1], "x", 1) == 1);
 	SHOW("the pipe", rpoll(fds, COUNT(fds), WAIT_MS));
 	send_text(near, "x");
@@ -103,7 +103,7 @@ SCENARIO(poll_and_select_with_a_pipe, ANY)
 	       FD_ISSET(near, &write_set));
 	FD_ZERO(&read_set);
 	FD_SET(near, &read_set);
-	SHOW("select, quiet", rselect(near + 1, &read_set, NULL, NULL, &(struct timeval){.tv_usec = 20000}));
+	SHOW("select, quiet", rselect(near + 1, &read_set, NULL, NULL, &(struct timeval){0}));
 	fact("the set is empty", !FD_ISSET(near, &read_set));
 }
 

@@ -49,8 +49,10 @@ pub struct Listener {
 
 impl Listener {
     /// A request's greeting follows `prefix` bytes.
-    pub fn new(backlog: i32, prefix: usize) -> Self {
-        Self {
+    pub fn start(id: &Id, backlog: i32, prefix: usize) -> Result<Self> {
+        // The CM's own backlog holds a burst only until the service thread has run.
+        id.listen(LARGEST_BACKLOG)?;
+        Ok(Self {
             waiting: VecDeque::new(),
             answered: Vec::new(),
             established: VecDeque::new(),
@@ -58,7 +60,7 @@ impl Listener {
             prefix,
             arrivals: 0,
             ended: None,
-        }
+        })
     }
 
     /// Returns an id on a channel of its own.

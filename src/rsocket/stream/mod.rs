@@ -77,9 +77,7 @@ impl Stream {
         if self.id.source().is_none() {
             self.id.bind(&self.local_address())?;
         }
-        self.id.listen(backlog)?;
-        let prefix = self.prefix();
-        self.phase = Phase::Listening(Listener::new(backlog, prefix));
+        self.phase = Phase::Listening(Listener::start(&self.id, backlog, self.prefix())?);
         Ok(())
     }
 

@@ -7,9 +7,11 @@ mod iwarp;
 mod model;
 mod parsers;
 mod rc;
+mod rsocket;
 mod work;
 
 pub use ib_cm::ib_cm;
 pub use iwarp::{mpa_handshake, rdmap};
 pub use parsers::{bth, ddp, mad, mpa, settings};
 pub use rc::rc;
+pub use rsocket::rsocket;
