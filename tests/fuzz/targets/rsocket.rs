@@ -20,7 +20,8 @@ pub fn rsocket(bytes: &[u8]) {
 }
 
 fn formats(bytes: &[u8]) {
-    for start in [&b""[..], b"\x01", b"\x04\x08", b"\x06\x18", b"UUUU\x04\0\x10", b"UUUU\x06\0\x1c"] {
+    for start in [&b""[..], b"\x01", b"\x04\x08", b"\x06\x18", b"UUUU\x04\0\x10", b"UUUU\x06\0\x1c"]
+    {
         let bytes = [start, bytes].concat();
         if let Ok(greeting) = Greeting::parse(&bytes) {
             assert_eq!(Greeting::parse(&greeting.emit()), Ok(greeting));
@@ -102,7 +103,9 @@ impl End {
         self.posted.extend(work);
         self.posted.extend(std::iter::from_fn(|| self.session.poll_work()));
         let requests = |work: &Work| {
-            1 + u16::from(self.terms.separate_messages && work.write.is_some() && work.message.is_some())
+            1 + u16::from(
+                self.terms.separate_messages && work.write.is_some() && work.message.is_some(),
+            )
         };
         assert!(self.posted.iter().chain(&self.delivered).map(requests).sum::<u16>() <= SEND_QUEUE);
     }
@@ -151,7 +154,8 @@ impl End {
             peer.memory.0[(to.address - BASE) as usize..][..to.len as usize].copy_from_slice(bytes);
         }
         peer.messages.extend(work.message.map(|message| Message::parse(message.emit())));
-        let counted = |message: &&Message| matches!(message, Message::Data(_) | Message::Mapping(_));
+        let counted =
+            |message: &&Message| matches!(message, Message::Data(_) | Message::Mapping(_));
         assert!(peer.messages.iter().filter(counted).count() <= peer.terms.credits.into());
         self.delivered.push_back(work);
     }
@@ -164,7 +168,8 @@ impl End {
     }
 
     fn is_quiet(&self) -> bool {
-        let nothing_moves = self.posted.is_empty() && self.delivered.is_empty() && self.messages.is_empty();
+        let nothing_moves =
+            self.posted.is_empty() && self.delivered.is_empty() && self.messages.is_empty();
         nothing_moves && self.session.unread_len() == 0
     }
 }
@@ -203,7 +208,9 @@ fn hostile(mut input: Input) {
     let terms = terms(&mut input);
     let mut greeting = terms.greeting().emit();
     input.damage(&mut greeting);
-    let Some(mut end) = Greeting::parse(&greeting).ok().and_then(|peer| End::new(terms, peer, true)) else {
+    let Some(mut end) =
+        Greeting::parse(&greeting).ok().and_then(|peer| End::new(terms, peer, true))
+    else {
         return;
     };
     while !input.is_empty() {
