@@ -32,7 +32,7 @@ pair() {
 perftest() {
   local command=("ib_$1" -F -s "$3" -n "$4" "--output=$2" "${@:5}")
   [[ $1 == *_bw ]] && command+=(--noPeak)
-  wirecm pair 18515 "${command[@]}" -- "${command[@]}" "$address" | awk 'NF == 1 {print $1}'
+  wirecm pair 18515 "${command[@]}" -- "${command[@]}" "$address" | awk '/^[0-9.]+ *$/ {print $1}'
 }
 
 # ucx TEST COLUMN BYTES ITERATIONS: one column of the final line, over shared memory.

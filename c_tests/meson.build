@@ -17,8 +17,8 @@ suites = {
     'cm/resolving.c', 'cm/synchronous.c', 'cm/teardown.c',
   ),
   'verbs': files(
-    'verbs/completions.c', 'verbs/device.c', 'verbs/faults.c', 'verbs/memory.c',
-    'verbs/qp_states.c', 'verbs/transfers.c', 'verbs/unreliable.c',
+    'verbs/completions.c', 'verbs/device.c', 'verbs/faults.c', 'verbs/large.c',
+    'verbs/memory.c', 'verbs/qp_states.c', 'verbs/transfers.c', 'verbs/unreliable.c',
   ),
   'rsocket': files('rsocket/connections.c', 'rsocket/transfers.c'),
   'added': files(

@@ -5,7 +5,7 @@
 use std::time::Instant;
 
 use super::attention::Attention;
-use super::backoff::Backoff;
+use super::spin;
 use crate::settings::Settings;
 use crate::soft::capture;
 use crate::soft::directory::Directory;
@@ -18,9 +18,6 @@ use crate::soft::verbs::{QpKey, Verbs};
 use crate::sys::Result;
 use crate::sys::random::Random;
 
-/// The most waits that go straight to sleep after spins have kept failing.
-const MAX_SPINS_SKIPPED: u32 = 1024;
-
 pub struct Engine {
     pub base: Base,
     pub links: Links,
@@ -30,7 +27,7 @@ pub struct Engine {
     /// When `WIRECM_FAULT` has the devices removed.
     removal: Option<Instant>,
     pub(super) attention: Attention,
-    pub(super) spins: Backoff,
+    pub(super) spinning: spin::Record,
     /// How many threads are spinning on the rings. The last to leave hands them on.
     pub(super) spinners: u32,
     /// Whether the rings ask for wake-ups.
@@ -60,7 +57,7 @@ impl Engine {
             base,
             manager: Manager::default(),
             attention: Attention::new(Instant::now()),
-            spins: Backoff::new(MAX_SPINS_SKIPPED),
+            spinning: spin::Record::new(Instant::now()),
             spinners: 0,
             rings_wake: true,
             network_polled: false,

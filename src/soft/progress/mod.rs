@@ -8,19 +8,19 @@
 mod attention;
 mod backoff;
 mod engine;
+mod spin;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use self::backoff::Backoff;
 pub use self::engine::Engine;
+pub use self::spin::spin_until;
 use crate::settings;
 use crate::sys::fork::PerProcess;
 use crate::sys::lock::{Mutex, MutexGuard};
 use crate::sys::{Result, boundary, thread};
 
-/// How long a thread looks for work before it sleeps. A sleep and a wake-up cost about this much.
-const SPIN: Duration = Duration::from_micros(50);
 /// How long `exit` waits for a thread that is inside the library.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 const SLICE: Duration = Duration::from_micros(100);
@@ -46,64 +46,6 @@ fn leave(mut engine: MutexGuard<'_, Engine>) {
         drop(engine);
         bells.ring();
     }
-}
-
-/// Makes progress for a short while, until `done`, in the hope of saving the caller a sleep.
-///
-/// It does not, for a time, once that has kept failing, as it does when cores are short.
-pub fn spin_until(mut done: impl FnMut(&mut Engine) -> bool) {
-    let Some(lock) = ENGINE.get() else { return };
-    let mut engine = lock.lock();
-    let mut success = done(&mut engine);
-    if !success && engine.spins.allows() {
-        engine.attend(Instant::now(), true);
-        success = spin(&mut engine, |engine, _| done(engine));
-        engine.spins.record(success);
-    }
-    if success {
-        engine.attend(Instant::now(), true)
-    } else {
-        engine.attention.sleeping()
-    }
-    leave(engine);
-}
-
-/// Polls the links until `done`, which is told whether they had work. Gives up after [`SPIN`] without any.
-fn spin(
-    engine: &mut MutexGuard<'_, Engine>,
-    mut done: impl FnMut(&mut Engine, bool) -> bool,
-) -> bool {
-    const STEPS_PER_LOOK: u32 = 16;
-    /// Work for other QPs is no reason to keep a caller from its signals for ever.
-    const LONGEST: Duration = Duration::from_millis(2);
-    let start = Instant::now();
-    let mut deadline = start + SPIN;
-    engine.spinners += 1;
-    engine.stay_awake();
-    let success = 'spin: loop {
-        let mut any_work = false;
-        for _ in 0..STEPS_PER_LOOK {
-            let worked = engine.step() | (engine.is_network_busy() && engine.serve_network());
-            if done(engine, worked) {
-                break 'spin true;
-            }
-            any_work |= worked;
-            let bells = std::mem::take(&mut engine.links.shm.bells);
-            MutexGuard::unlocked(engine, || {
-                bells.ring();
-                std::hint::spin_loop();
-            });
-        }
-        let now = Instant::now();
-        if any_work {
-            deadline = (now + SPIN).min(start + LONGEST);
-        }
-        if now >= deadline {
-            break false;
-        }
-    };
-    engine.spinners -= 1;
-    success
 }
 
 #[cold]
@@ -140,7 +82,7 @@ fn drive(lock: &Mutex<Engine>) {
             // The program takes no part in one-sided operations, so nobody else will poll for the next.
             if engine.base.verbs.one_sided() != one_sided && lingers.allows() {
                 let mut paid = false;
-                spin(&mut engine, |engine, worked| {
+                spin::spin(&mut engine, false, |engine, worked| {
                     paid |= worked;
                     engine.attention.is_programs()
                 });

@@ -1,0 +1,106 @@
+//! Looking for work for a short while, in place of a sleep and a wake-up.
+
+#![forbid(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+
+use super::backoff::Backoff;
+use super::{ENGINE, Engine, leave};
+
+/// How long a thread looks without finding any work. A sleep and a wake-up cost about this much.
+const SPIN: Duration = Duration::from_micros(50);
+/// Work for other QPs is no reason to keep a caller from its signals for ever.
+const LONGEST: Duration = Duration::from_millis(2);
+/// The clock is read once in this many steps.
+const STEPS_PER_LOOK: u32 = 16;
+/// The most waits that go straight to sleep after spins have kept failing.
+const MAX_SPINS_SKIPPED: u32 = 1024;
+/// A thread that keeps the core for this long is computing. Waking up would have displaced it.
+const SLOW_YIELD: Duration = Duration::from_micros(500);
+/// After a slow yield there is none for this many times as long, which bounds what they can cost.
+const YIELD_PENALTY: u32 = 32;
+const LONGEST_PENALTY: Duration = Duration::from_secs(1);
+
+/// What spinning has lately been worth.
+pub struct Record {
+    spins: Backoff,
+    yields_from: Instant,
+}
+
+impl Record {
+    pub fn new(now: Instant) -> Self {
+        Self { spins: Backoff::new(MAX_SPINS_SKIPPED), yields_from: now }
+    }
+}
+
+/// Makes progress for a short while, until `done`, in the hope of saving the caller a sleep.
+///
+/// It does not, for a time, once that has kept failing.
+pub fn spin_until(mut done: impl FnMut(&mut Engine) -> bool) {
+    let Some(lock) = ENGINE.get() else { return };
+    let mut engine = lock.lock();
+    let mut success = done(&mut engine);
+    if !success && engine.spinning.spins.allows() {
+        engine.attend(Instant::now(), true);
+        success = spin(&mut engine, true, |engine, _| done(engine));
+        engine.spinning.spins.record(success);
+    }
+    if success {
+        engine.attend(Instant::now(), true)
+    } else {
+        engine.attention.sleeping()
+    }
+    leave(engine);
+}
+
+/// Polls the links until `done`, which is told whether they had work. Gives up after [`SPIN`] without any.
+///
+/// A spin that `yields` offers its core around, since the peer may be waiting for that very core.
+pub(super) fn spin(
+    engine: &mut MutexGuard<'_, Engine>,
+    yields: bool,
+    mut done: impl FnMut(&mut Engine, bool) -> bool,
+) -> bool {
+    let start = Instant::now();
+    let mut deadline = start + SPIN;
+    engine.spinners += 1;
+    engine.stay_awake();
+    let success = 'spin: loop {
+        let mut any_work = false;
+        for _ in 0..STEPS_PER_LOOK {
+            let worked = engine.step() | (engine.is_network_busy() && engine.serve_network());
+            if done(engine, worked) {
+                break 'spin true;
+            }
+            any_work |= worked;
+            unlocked(engine, std::hint::spin_loop);
+        }
+        let now = Instant::now();
+        if any_work {
+            deadline = (now + SPIN).min(start + LONGEST);
+        }
+        if now >= deadline {
+            break false;
+        }
+        if yields && now >= engine.spinning.yields_from {
+            unlocked(engine, std::thread::yield_now);
+            let away = now.elapsed();
+            if away > SLOW_YIELD {
+                engine.spinning.yields_from = now + (away * YIELD_PENALTY).min(LONGEST_PENALTY);
+            }
+        }
+    };
+    engine.spinners -= 1;
+    success
+}
+
+#[inline]
+fn unlocked(engine: &mut MutexGuard<'_, Engine>, pause: impl FnOnce()) {
+    let bells = std::mem::take(&mut engine.links.shm.bells);
+    MutexGuard::unlocked(engine, || {
+        bells.ring();
+        pause();
+    });
+}
