@@ -29,6 +29,11 @@ static int get_async_event(void)
 	return ibv_get_async_event(server.verbs, &(struct ibv_async_event){0});
 }
 
+static int destroy_cq(void)
+{
+	return ibv_destroy_cq(server.cq);
+}
+
 static int poll_nothing(void)
 {
 	return rpoll(&(struct pollfd){.fd = server.completions->fd, .events = POLLIN}, 1, -1);
@@ -44,6 +49,9 @@ SCENARIO(cancel_waits_for_verbs_events, ANY)
 	cancel("rpoll", poll_nothing);
 	exchange(&client, &server);
 	SHOW("the event is still to be had", get_cq_event());
+	rdma_destroy_qp(server.id);
+	cancel("ibv_destroy_cq, before the acknowledgement", destroy_cq);
+	connect_to_self();
 }
 
 static struct rdma_cm_id *waiting;

@@ -98,6 +98,41 @@ SCENARIO(another_release_is_reached_over_udp, ROCE | BUILT_IN)
 	fact("there was a complaint", readable(library_log, 0));
 }
 
+static int knock(int node)
+{
+	struct sockaddr_un door = {.sun_family = AF_UNIX};
+	int len = offsetof(struct sockaddr_un, sun_path) + 1 + sprintf(door.sun_path + 1, "wirecm/%d", node);
+	int caller = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+	MUST(!connect(caller, (struct sockaddr *)&door, len));
+	return caller;
+}
+
+/* As docs/limits.md states it. */
+#define SILENT_CALLERS 64
+
+static void knock_and_then_connect(void)
+{
+	int port = hear(), node = only_node();
+	for (int i = 0; i < 4 * SILENT_CALLERS; i++)
+		knock(node);
+	start_dialling(client.channel = new_channel(), port);
+	await(client.channel, RDMA_CM_EVENT_ESTABLISHED);
+	hear();
+}
+
+SCENARIO(callers_that_never_greet, IB | BUILT_IN)
+{
+	enum { FOR_A_PEER = 2 };
+	pid_t child = spawn(knock_and_then_connect);
+	int port = listen_on(RDMA_PS_TCP), before = open_descriptors();
+	tell(port);
+	await(listener.channel, RDMA_CM_EVENT_ESTABLISHED);
+	fact("it keeps no more than the limit", open_descriptors() <= before + SILENT_CALLERS + FOR_A_PEER);
+	puts("a local peer still connects");
+	kill_child(child);
+	fact("they go with their owner", falls_to(open_descriptors, before));
+}
+
 static int greet(int node, bool with_memory)
 {
 	struct {
@@ -105,15 +140,13 @@ static int greet(int node, bool with_memory)
 		uint32_t version;
 		char unknown[52];
 	} greeting = {"wirecm", OTHER_VERSION, "whatever that release says next"};
-	struct sockaddr_un door = {.sun_family = AF_UNIX};
-	int len = offsetof(struct sockaddr_un, sun_path) + 1 + sprintf(door.sun_path + 1, "wirecm/%d", node);
-	int caller = socket(AF_UNIX, SOCK_SEQPACKET, 0), memory = memfd_create("other rings", 0);
+	int caller = knock(node), memory = memfd_create("other rings", 0);
 	_Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof memory)] = {0};
 	struct msghdr message = {.msg_iov = &(struct iovec){&greeting, sizeof greeting}, .msg_iovlen = 1,
 		.msg_control = control, .msg_controllen = with_memory ? sizeof control : 0};
 	*(struct cmsghdr *)control = (struct cmsghdr){CMSG_LEN(sizeof memory), SOL_SOCKET, SCM_RIGHTS};
 	memcpy(CMSG_DATA((struct cmsghdr *)control), &memory, sizeof memory);
-	MUST(!connect(caller, (struct sockaddr *)&door, len) && sendmsg(caller, &message, 0) > 0);
+	MUST(sendmsg(caller, &message, 0) > 0);
 	return caller;
 }
 

@@ -125,7 +125,7 @@ macro_rules! for_each_verb {
             ) -> Pointer<ibv_cq>;
             ibv_resize_cq @ "IBVERBS_1.1" "C"
             fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> Code;
-            ibv_destroy_cq @ "IBVERBS_1.1" "C"
+            ibv_destroy_cq @ "IBVERBS_1.1" "C-unwind"
             fn destroy_cq(cq: *mut ibv_cq) -> Code;
             ibv_get_cq_event @ "IBVERBS_1.1" "C-unwind"
             fn get_cq_event(
@@ -163,7 +163,7 @@ macro_rules! for_each_verb {
             fn modify_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr, mask: c_int) -> Code;
             ibv_query_srq @ "IBVERBS_1.1" "C"
             fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> Code;
-            ibv_destroy_srq @ "IBVERBS_1.1" "C"
+            ibv_destroy_srq @ "IBVERBS_1.1" "C-unwind"
             fn destroy_srq(srq: *mut ibv_srq) -> Code;
             ibv_create_qp @ "IBVERBS_1.1" "C"
             fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr) -> Pointer<ibv_qp>;
@@ -177,7 +177,7 @@ macro_rules! for_each_verb {
             ) -> Code;
             ibv_query_qp_data_in_order @ "IBVERBS_1.14" "C"
             fn query_qp_data_in_order(qp: *mut ibv_qp, opcode: u32, flags: u32) -> Plain<c_int>;
-            ibv_destroy_qp @ "IBVERBS_1.1" "C"
+            ibv_destroy_qp @ "IBVERBS_1.1" "C-unwind"
             fn destroy_qp(qp: *mut ibv_qp) -> Code;
             ibv_query_ece @ "IBVERBS_1.10" "C"
             fn query_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> Code;

@@ -9,7 +9,7 @@ use super::object::{create, free, key, number, optional_key};
 use crate::backend::verbs::*;
 use crate::soft::progress::{self, Engine};
 use crate::soft::verbs::{Completion, CqConfig, CqKey};
-use crate::sys::boundary::{catch, code, guard, pointer};
+use crate::sys::boundary::{blocking, catch, code, guard, pointer};
 use crate::sys::{Errno, Result};
 
 pub unsafe extern "C" fn create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {
@@ -98,23 +98,26 @@ pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
     }))
 }
 
-pub unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
+pub unsafe extern "C-unwind" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
     // SAFETY: the C contract. The engine's lock guards a channel's count.
-    code(guard(|| unsafe {
-        let key = key(cq)?;
-        let (completion, asynchronous) = progress::with(|engine| {
-            let reported = engine.base.verbs.destroy_cq(key)?;
-            if !(*cq).channel.is_null() {
-                (*(*cq).channel).refcnt -= 1;
-            }
-            Ok(reported)
-        })?;
-        let call = "ibv_destroy_cq";
-        await_acks(&raw mut (*cq).comp_events_completed, completion, call, "ibv_ack_cq_events");
-        let acked = &raw mut (*cq).async_events_completed;
-        await_acks(acked, asynchronous, call, "ibv_ack_async_event");
-        free(cq);
-        Ok(())
+    code(blocking(async move {
+        unsafe {
+            let key = key(cq)?;
+            let (completion, asynchronous) = progress::with(|engine| {
+                let reported = engine.base.verbs.destroy_cq(key)?;
+                if !(*cq).channel.is_null() {
+                    (*(*cq).channel).refcnt -= 1;
+                }
+                Ok(reported)
+            })?;
+            let call = "ibv_destroy_cq";
+            await_acks(&raw mut (*cq).comp_events_completed, completion, call, "ibv_ack_cq_events")
+                .await;
+            let acked = &raw mut (*cq).async_events_completed;
+            await_acks(acked, asynchronous, call, "ibv_ack_async_event").await;
+            free(cq);
+            Ok(())
+        }
     }))
 }
 

@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags, Timespec};
 
@@ -17,7 +18,9 @@ use crate::sys::boundary::{blocking, status};
 use crate::sys::{Errno, Result, wait};
 
 /// A wait for acknowledgements that is longer than this is most likely a thread waiting for itself.
-const PATIENCE: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+const PATIENCE: Duration = Duration::from_secs(2);
+/// A futex is no cancellation point, so the waiter passes through one this often.
+const LONGEST_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 // An object may be freed the moment its last event is acknowledged, so waking happens elsewhere.
 static DESTROYERS: AtomicU32 = AtomicU32::new(0);
@@ -131,24 +134,42 @@ unsafe fn acknowledge(acked: *mut u32, count: u32) {
 ///
 /// # Safety
 /// `acked` is the count of a live object.
-pub unsafe fn await_acks(acked: *mut u32, reported: u32, call: &str, acknowledger: &str) {
+pub async unsafe fn await_acks(acked: *mut u32, reported: u32, call: &str, acknowledger: &str) {
     // SAFETY: the caller's promise; only this file changes the count.
     let acked = unsafe { AtomicU32::from_ptr(acked) };
     let missing = || reported.wrapping_sub(acked.load(SeqCst)).cast_signed();
     if missing() <= 0 {
         return;
     }
-    DESTROYERS.fetch_add(1, SeqCst);
-    let mut patience = Some(&PATIENCE);
+    let _destroyer = Destroyer::enter();
+    let mut warn_at = Some(Instant::now() + PATIENCE);
     loop {
         let rung = BELL.load(SeqCst);
         if missing() <= 0 {
-            break;
+            return;
         }
-        if futex::wait(&BELL, Flags::PRIVATE, rung, patience) == Err(Errno::TIMEDOUT) {
+        if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
             log::warn!("{call} is waiting for {acknowledger} of {} event(s)", missing());
-            patience = None;
+        }
+        // However either wait ends, the count is looked at again.
+        if futex::wait(&BELL, Flags::PRIVATE, rung, Some(&LONGEST_SLEEP)).is_err() {
+            let _ = wait::poll(&mut [], Some(Duration::ZERO)).await;
         }
     }
-    DESTROYERS.fetch_sub(1, SeqCst);
+}
+
+/// Counts among [`DESTROYERS`] while it lives.
+struct Destroyer;
+
+impl Destroyer {
+    fn enter() -> Self {
+        DESTROYERS.fetch_add(1, SeqCst);
+        Self
+    }
+}
+
+impl Drop for Destroyer {
+    fn drop(&mut self) {
+        DESTROYERS.fetch_sub(1, SeqCst);
+    }
 }

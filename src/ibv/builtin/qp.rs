@@ -9,7 +9,7 @@ use super::object::{Qp, create, free, input, key, number, optional_key, output};
 use crate::backend::verbs::*;
 use crate::soft::progress;
 use crate::soft::verbs::{QpConfig, QpKind};
-use crate::sys::boundary::{code, guard, pointer};
+use crate::sys::boundary::{blocking, code, guard, pointer};
 use crate::sys::{Errno, Result};
 
 const IBV_QP_CREATE_BLOCK_SELF_MCAST_LB: u32 = 1 << 1;
@@ -167,15 +167,17 @@ pub unsafe extern "C" fn query_qp_data_in_order(
     0
 }
 
-pub unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
+pub unsafe extern "C-unwind" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the C contract.
-    code(guard(|| unsafe {
-        let key = key(qp)?;
-        let reported = progress::with(|engine| engine.base.verbs.destroy_qp(key))?;
-        let acked = &raw mut (*qp).events_completed;
-        await_acks(acked, reported, "ibv_destroy_qp", "ibv_ack_async_event");
-        free(qp);
-        Ok(())
+    code(blocking(async move {
+        unsafe {
+            let key = key(qp)?;
+            let reported = progress::with(|engine| engine.base.verbs.destroy_qp(key))?;
+            let acked = &raw mut (*qp).events_completed;
+            await_acks(acked, reported, "ibv_destroy_qp", "ibv_ack_async_event").await;
+            free(qp);
+            Ok(())
+        }
     }))
 }
 

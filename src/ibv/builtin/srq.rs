@@ -7,7 +7,7 @@ use super::object::{create, free, input, key, number, output};
 use crate::backend::verbs::*;
 use crate::soft::progress;
 use crate::sys::Errno;
-use crate::sys::boundary::{code, guard, pointer};
+use crate::sys::boundary::{blocking, code, guard, pointer};
 
 pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, init: *mut ibv_srq_init_attr) -> *mut ibv_srq {
     // SAFETY: the C contract.
@@ -61,14 +61,16 @@ pub unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -
     }))
 }
 
-pub unsafe extern "C" fn destroy_srq(srq: *mut ibv_srq) -> c_int {
+pub unsafe extern "C-unwind" fn destroy_srq(srq: *mut ibv_srq) -> c_int {
     // SAFETY: the C contract.
-    code(guard(|| unsafe {
-        let key = key(srq)?;
-        let reported = progress::with(|engine| engine.base.verbs.destroy_srq(key))?;
-        let acked = &raw mut (*srq).events_completed;
-        await_acks(acked, reported, "ibv_destroy_srq", "ibv_ack_async_event");
-        free(srq);
-        Ok(())
+    code(blocking(async move {
+        unsafe {
+            let key = key(srq)?;
+            let reported = progress::with(|engine| engine.base.verbs.destroy_srq(key))?;
+            let acked = &raw mut (*srq).events_completed;
+            await_acks(acked, reported, "ibv_destroy_srq", "ibv_ack_async_event").await;
+            free(srq);
+            Ok(())
+        }
     }))
 }
