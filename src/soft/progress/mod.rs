@@ -11,7 +11,7 @@ mod engine;
 mod spin;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use self::backoff::Backoff;
 pub use self::engine::Engine;

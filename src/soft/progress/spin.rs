@@ -4,10 +4,9 @@
 
 use std::time::{Duration, Instant};
 
-use parking_lot::MutexGuard;
-
 use super::backoff::Backoff;
 use super::{ENGINE, Engine, leave};
+use crate::sys::lock::MutexGuard;
 
 /// How long a thread looks without finding any work. A sleep and a wake-up cost about this much.
 const SPIN: Duration = Duration::from_micros(50);
