@@ -24,13 +24,23 @@ pub struct Connection {
     /// It broke, as opposed to being ended by the peer or with the peer's process.
     broken: bool,
     unreported: Option<Errno>,
+    /// It broke before the peer had finished sending, and no reader has been told.
+    cut_short: bool,
 }
 
 impl Connection {
     pub(super) fn new(link: Link, peer: Greeting, initiator: bool) -> Result<Box<Self>> {
         let session = Session::new(link.terms(), peer, initiator).or(Err(Errno::PROTO))?;
         let mapped = Vec::new();
-        Ok(Box::new(Self { link, session, mapped, arrivals: 0, broken: false, unreported: None }))
+        Ok(Box::new(Self {
+            link,
+            session,
+            mapped,
+            arrivals: 0,
+            broken: false,
+            unreported: None,
+            cut_short: false,
+        }))
     }
 
     pub(super) fn link(&self) -> &Link {
@@ -101,6 +111,7 @@ impl Connection {
     fn fail(&mut self, errno: Errno) {
         if self.session.has_peer() {
             (self.broken, self.unreported) = (true, Some(errno));
+            self.cut_short = self.session.expects_data();
             self.hang_up();
         }
     }
@@ -206,7 +217,7 @@ impl Connection {
 
     /// For a reader that has come to the end: one that is not the peer's doing is reported once.
     pub fn check_end(&mut self) -> Result<()> {
-        let cut_short = self.session.unread_len() == 0 && self.take_error().is_some();
+        let cut_short = self.session.unread_len() == 0 && std::mem::take(&mut self.cut_short);
         if cut_short { Err(Errno::CONNRESET) } else { Ok(()) }
     }
 

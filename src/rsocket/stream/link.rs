@@ -115,7 +115,9 @@ impl Link {
             }
             None => return Err(Errno::PROTO),
         };
-        self.post_receive(number).map(|()| Message::parse(word))
+        // A QP that has stopped may refuse it. What had come before that still counts.
+        let _ = self.post_receive(number);
+        Ok(Message::parse(word))
     }
 
     /// The work completes once. If it is data, its bytes are taken from `data`.
