@@ -21,12 +21,11 @@ pub unsafe fn items<'a, T>(start: *const T, len: usize) -> Result<&'a [T]> {
 /// # Safety
 /// As for [`items`], and they are not otherwise in use.
 pub unsafe fn room<'a, T>(start: *mut T, len: usize) -> Result<&'a mut [T]> {
+    if !has_items(start, len)? {
+        return Ok(&mut []);
+    }
     // SAFETY: the caller's promise.
-    Ok(if has_items(start, len)? {
-        unsafe { slice::from_raw_parts_mut(start, len) }
-    } else {
-        &mut []
-    })
+    Ok(unsafe { slice::from_raw_parts_mut(start, len) })
 }
 
 fn has_items<T>(start: *const T, len: usize) -> Result<bool> {

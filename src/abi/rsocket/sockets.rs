@@ -22,8 +22,8 @@ pub extern "C" fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int 
 /// As bind(2).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rbind(socket: c_int, addr: *const sockaddr, addrlen: socklen_t) -> c_int {
-    // SAFETY: the caller's promise.
     on_socket(socket, |socket| {
+        // SAFETY: the caller's promise.
         socket.bind(&unsafe { address(addr, addrlen) }?.ok_or(Errno::AFNOSUPPORT)?)
     })
 }

@@ -136,8 +136,8 @@ pub unsafe extern "C-unwind" fn rsendto(
     dest_addr: *const sockaddr,
     addrlen: socklen_t,
 ) -> ssize_t {
-    // SAFETY: the caller's promise.
     value(blocking(async move {
+        // SAFETY: the caller's promise.
         unsafe { send(socket, &[part(buf, len)], flags, (dest_addr, addrlen)).await }
     }))
 }
@@ -174,8 +174,8 @@ pub unsafe extern "C-unwind" fn rwritev(
     iov: *const iovec,
     iovcnt: c_int,
 ) -> ssize_t {
-    // SAFETY: the caller's promise.
     value(blocking(async move {
+        // SAFETY: the caller's promise.
         unsafe { send(socket, parts(iov, iovcnt)?, 0, (ptr::null(), 0)).await }
     }))
 }

@@ -85,10 +85,9 @@ pub unsafe extern "C" fn repoll_ctl(
     event: *mut epoll_event,
 ) -> c_int {
     status(guard(|| {
+        let event = if op == libc::EPOLL_CTL_DEL { std::ptr::null_mut() } else { event };
         // SAFETY: the caller's promise.
-        let event =
-            if op == libc::EPOLL_CTL_DEL { None } else { unsafe { event.as_ref() }.copied() };
-        set(epfd)?.control(op, fd, event)
+        set(epfd)?.control(op, fd, unsafe { event.as_ref() }.copied())
     }))
 }
 
