@@ -185,9 +185,11 @@ static void use_own_sockets(void)
 	MUST(!connect_to(near, host, port));
 	send_text(near, "from the child");
 	MUST(!rclose(near));
+	_exit(0); /* to a leak checker, what the parent's threads own would look lost */
 }
 
-SCENARIO(sockets_across_fork, ANY)
+/* A child keeps its parent's device contexts, and Linux refuses rxe's and siw's sends on those. */
+SCENARIO(sockets_across_fork, ANY | BUILT_IN)
 {
 	join_sockets(NULL);
 	pid_t child = spawn(use_own_sockets);
