@@ -99,8 +99,8 @@ pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
 }
 
 pub unsafe extern "C-unwind" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
-    // SAFETY: the C contract. The engine's lock guards a channel's count.
     code(blocking(async move {
+        // SAFETY: the C contract. The engine's lock guards a channel's count.
         unsafe {
             let key = key(cq)?;
             let (completion, asynchronous) = progress::with(|engine| {

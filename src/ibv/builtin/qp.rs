@@ -168,8 +168,8 @@ pub unsafe extern "C" fn query_qp_data_in_order(
 }
 
 pub unsafe extern "C-unwind" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
-    // SAFETY: the C contract.
     code(blocking(async move {
+        // SAFETY: the C contract.
         unsafe {
             let key = key(qp)?;
             let reported = progress::with(|engine| engine.base.verbs.destroy_qp(key))?;

@@ -62,8 +62,8 @@ pub unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -
 }
 
 pub unsafe extern "C-unwind" fn destroy_srq(srq: *mut ibv_srq) -> c_int {
-    // SAFETY: the C contract.
     code(blocking(async move {
+        // SAFETY: the C contract.
         unsafe {
             let key = key(srq)?;
             let reported = progress::with(|engine| engine.base.verbs.destroy_srq(key))?;
