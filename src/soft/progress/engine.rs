@@ -81,6 +81,10 @@ impl Engine {
     pub fn poll(&mut self) {
         if self.attention.count_poll() {
             self.attend(Instant::now(), false);
+            // A program that is not trusted with the sockets still keeps a core from the thread that is.
+            if self.network_busy && !self.network_polled {
+                self.serve_network();
+            }
         }
         if self.step() && self.network_polled {
             self.attention.worked_until(Instant::now());
