@@ -108,9 +108,8 @@ impl Links {
                 }
                 // No kernel speaks for it once it is killed, so its end must be seen from here.
                 Owner::Node(node) if node != base.directory.node() => {
-                    if self.shm.watch(base, node).is_err_and(has_ended) {
-                        self.events.push_back(LinkEvent::PeerLost(node));
-                    }
+                    let ended = self.shm.watch(base, node).is_err_and(has_ended);
+                    self.events.extend(ended.then_some(LinkEvent::PeerLost(node)));
                 }
                 // Any process can say that nobody listens.
                 Owner::Nobody if shared => {
