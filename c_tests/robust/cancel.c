@@ -117,7 +117,7 @@ SCENARIO(cancel_a_synchronous_server, IB_CM)
 
 static int resolve_a_silent_neighbour(void)
 {
-	return rdma_resolve_addr(waiting, NULL, address("192.0.2.77", UNUSED_PORT), WAIT_MS);
+	return rdma_resolve_addr(waiting, NULL, address("192.0.2.98", UNUSED_PORT), WAIT_MS);
 }
 
 SCENARIO(cancel_a_synchronous_resolution, ROCE)
