@@ -201,6 +201,8 @@ struct Table {
     open: Vec<Arc<Device>>,
     /// The devices of each list that the program has yet to give back, by its address.
     lent: FxHashMap<usize, Vec<Arc<Device>>>,
+    /// A child may hold these without an id or a list, so they are never closed.
+    _inherited: Vec<Arc<Device>>,
 }
 
 impl Table {
@@ -221,9 +223,7 @@ impl Table {
     fn for_child(&self) -> Self {
         let copy = |old: &Arc<Device>| Device::new(old.identity, old.context, old.attr);
         let open: Vec<_> = self.open.iter().map(copy).collect();
-        // It may hold them without an id or a list, so they are never closed.
-        std::mem::forget(open.clone());
-        Self { open, ..Self::default() }
+        Self { _inherited: open.clone(), open, ..Self::default() }
     }
 
     /// Lists the devices, and lets go of those that are no longer there.
