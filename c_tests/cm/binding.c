@@ -122,6 +122,16 @@ SCENARIO(listen_twice, ANY)
 	SHOW("reject on the listener", rdma_reject(listener.id, NULL, 0));
 }
 
+SCENARIO(listener_is_no_connection, IB_CM)
+{
+	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT};
+	int mask;
+	listen_on(RDMA_PS_TCP);
+	SHOW("attributes for a QP", rdma_init_qp_attr(listener.id, &attr, &mask));
+	SHOW("disconnect", rdma_disconnect(listener.id));
+	no_event(&listener);
+}
+
 SCENARIO(wildcard_listener, ANY)
 {
 	connect_and_show(host, listen_at("0.0.0.0", RDMA_PS_TCP));

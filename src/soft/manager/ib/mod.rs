@@ -119,6 +119,9 @@ impl Manager {
     }
 
     pub(super) fn ib_disconnect(&mut self, cx: &mut Context, key: IdKey) -> Result<()> {
+        if self.ids[key].listener().is_some() {
+            return Ok(());
+        }
         self.ib.disconnect(Instant::now(), self.ids[key].connection()?.exchange);
         self.ib_flush(cx);
         Ok(())

@@ -44,6 +44,9 @@ impl Manager {
             let qkey = super::default_qkey(id.space);
             return Ok((ibv_qp_attr { qkey, ..init }, init_mask | IBV_QP_QKEY));
         }
+        if matches!(id.role, Role::Listener(_)) {
+            return Err(Errno::INVAL);
+        }
         let (Role::Ib(connection), Some(path)) = (&id.role, &id.path) else {
             return Ok((init, init_mask | IBV_QP_ACCESS_FLAGS));
         };
