@@ -208,4 +208,5 @@ SCENARIO(cancellation_loses_no_event, ANY | BUILT_IN)
 		drop(id);
 	}
 	printf("events neither taken nor waiting: %ld\n", lost);
+	rdma_destroy_event_channel(channel);
 }
