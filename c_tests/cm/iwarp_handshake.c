@@ -115,6 +115,18 @@ SCENARIO(mpa_responder_chooses_a_read, OURS)
 	show_segment(fd);
 }
 
+/* siw can miss the first, and reads it only when more comes. */
+SCENARIO(mpa_ready_message_is_repeated, OURS)
+{
+	int fd = called();
+	send_enhanced(fd, MPA_REPLY, PEER_TO_PEER | 1, READY_BY_WRITE | 1);
+	event(&client);
+	show_segment(fd);
+	show_segment(fd);
+	send_text(&client, "first");
+	show_segment(fd);
+}
+
 SCENARIO(mpa_markers_demanded_by_the_initiator, OURS)
 {
 	int fd = tcp_connect(listen_on(RDMA_PS_TCP));

@@ -125,6 +125,13 @@ impl Stream {
         }
     }
 
+    /// Sends another empty WRITE, unless a message is under way.
+    pub fn repeat_ready(&mut self) {
+        if self.start == Start::Done && self.framed_bytes == 0 {
+            self.start = Start::Announce(Ready::Write);
+        }
+    }
+
     /// Says that TCP has taken everything that [`Stream::poll_transmit`] has given.
     pub fn on_written(&mut self, queues: &mut impl Queues) {
         self.written = self.framed;

@@ -183,7 +183,10 @@ impl Connection {
 
     pub fn on_timeout(&mut self, _: &mut Base, _: &mut Shared) -> Result<()> {
         match &mut self.phase {
-            Phase::Open(Open { stream, unconfirmed: None, .. }) => stream.stop_awaiting_first(),
+            Phase::Open(Open { stream, unconfirmed: None, .. }) if stream.awaits_first() => {
+                stream.stop_awaiting_first()
+            }
+            Phase::Open(Open { stream, unconfirmed: None, .. }) => stream.repeat_ready(),
             Phase::AwaitDecision(_) => {}
             _ => return Err(Errno::TIMEDOUT),
         }

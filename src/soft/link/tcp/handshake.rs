@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::connection::{Connection, Open, Phase};
 use super::{Change, Endpoint, Key, PATIENCE, Request, Shared};
-use crate::proto::mpa::{self, Agreement, Depths, Disagreement, Offer};
+use crate::proto::mpa::{self, Agreement, Depths, Disagreement, Offer, Ready};
 use crate::proto::rdmap::{Stream, terminate_fpdu};
 use crate::soft::link::Base;
 use crate::soft::verbs::limits::MAX_RD_ATOMIC;
@@ -16,6 +16,11 @@ use crate::wire::iwarp::startup::{Frame, Kind};
 /// RFC 5044 says for ever. But siw asks for no such mode and holds nothing, so programs whose
 /// server speaks first work there; and it fails if an FPDU comes on the heels of the reply.
 const FIRST_WORD_DELAY: Duration = Duration::from_secs(1);
+/// When an initiator repeats its ready-to-receive message to a peer that may be siw.
+///
+/// siw sends its reply before it watches the socket, and reads what came in between only with the
+/// next bytes. It does not ask for long FPDUs, unless built to.
+const REMINDER_DELAY: Duration = Duration::from_secs(1);
 
 impl Connection {
     /// Returns how many bytes it has used.
@@ -116,6 +121,9 @@ impl Connection {
         match terms.and_then(|terms| self.open(base, own, terms, None).and(Ok(terms))) {
             Ok(terms) => {
                 shared.timers.cancel(self.key);
+                if terms.ready == Some(Ready::Write) && !terms.long_fpdus {
+                    shared.timers.set(&mut base.reactor, self.key, Instant::now() + REMINDER_DELAY);
+                }
                 self.report(shared, Change::Established(terms.depths), frame.private_data);
             }
             Err(errno) => self.close(base, shared, errno, frame.private_data),
