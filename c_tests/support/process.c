@@ -1,6 +1,7 @@
 /* A second process or thread. */
 #include "process.h"
 
+#include <dirent.h>
 #include <grp.h>
 #include <poll.h>
 #include <signal.h>
@@ -12,6 +13,34 @@
 
 static int turns = -1;
 
+static bool is_busy(pid_t tid)
+{
+	char path[64], state = 'S';
+	snprintf(path, sizeof path, "/proc/self/task/%d/stat", tid);
+	FILE *stat = fopen(path, "r");
+	if (!stat)
+		return false;
+	bool busy = fscanf(stat, "%*d (%*[^)]) %c", &state) == 1 && state == 'R';
+	fclose(stat);
+	return busy;
+}
+
+/* AddressSanitizer does not guard its locks across fork, so a child hangs if another thread held one. */
+static void let_other_threads_rest(void)
+{
+#ifdef __SANITIZE_ADDRESS__
+	for (int calm_looks = 0; calm_looks < 3; usleep(2000)) {
+		DIR *threads = opendir("/proc/self/task");
+		MUST(threads);
+		calm_looks++;
+		for (struct dirent *entry; (entry = readdir(threads));)
+			if (atoi(entry->d_name) != gettid() && is_busy(atoi(entry->d_name)))
+				calm_looks = 0;
+		closedir(threads);
+	}
+#endif
+}
+
 pid_t spawn(void (*body)(void))
 {
 	int ends[2];
@@ -19,6 +48,7 @@ pid_t spawn(void (*body)(void))
 	if (poll(&last, 1, 0) == 1 && last.revents & POLLHUP)
 		close(turns);
 	MUST(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+	let_other_threads_rest();
 	pid_t child = fork();
 	MUST(child >= 0);
 	turns = ends[child == 0];
@@ -89,18 +119,6 @@ static void *make_call(void *argument)
 	b->result = b->call();
 	b->error = errno;
 	return NULL;
-}
-
-static bool is_busy(pid_t tid)
-{
-	char path[64], state = 'S';
-	snprintf(path, sizeof path, "/proc/self/task/%d/stat", tid);
-	FILE *stat = fopen(path, "r");
-	if (!stat)
-		return false;
-	bool busy = fscanf(stat, "%*d (%*[^)]) %c", &state) == 1 && state == 'R';
-	fclose(stat);
-	return busy;
 }
 
 void start_call(struct background *b, int (*call)(void))
