@@ -62,5 +62,16 @@ foreach suite, sources : suites
         timeout: 300,
       )
     endforeach
+    if suite == 'cm' and way == 'linked'
+      # It starts first, and sleeps while the others run.
+      test(
+        'cm\'s slow scenarios on roce',
+        run_suite,
+        args: ['--only-slow', program, 'roce'],
+        suite: 'scenarios',
+        priority: 1,
+        timeout: 300,
+      )
+    endif
   endforeach
 endforeach

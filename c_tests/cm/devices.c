@@ -98,7 +98,7 @@ SCENARIO(address_added_and_removed, ROCE | ALONE)
 	SHOW("bind once it is gone", rdma_bind_addr(server.id, address(alias.address, 0)));
 }
 
-SCENARIO(bond_fails_over, ROCE | ALONE)
+SCENARIO(bond_fails_over, ROCE | ALONE | GUEST)
 {
 	struct link bond;
 	name_link(&bond);

@@ -111,7 +111,7 @@ bool filled_with(const char *bytes, char value, size_t len)
 
 static void list(bool with_flags)
 {
-	static const char *const words[] = {"roce", "iwarp", "ib", "built-in", "kernel", "alone", "slow"};
+	static const char *const words[] = {"roce", "iwarp", "ib", "built-in", "kernel", "alone", "slow", "guest"};
 	for (struct scenario *s = scenarios; s; s = s->next) {
 		printf("%s", s->name);
 		for (size_t bit = 0; with_flags && bit < COUNT(words); bit++)

@@ -21,8 +21,10 @@ enum scenario_flags {
 	KERNEL = 1 << 4,
 	/* Changes the network, so nothing else may run in the same namespace. */
 	ALONE = 1 << 5,
-	/* Waits out a protocol's retries, so it runs only on request. */
+	/* Waits out a protocol's retries, so it runs apart from the others. */
 	SLOW = 1 << 6,
+	/* Needs a driver that the host may lack, so on a built-in device too it runs in the guest. */
+	GUEST = 1 << 7,
 };
 
 struct scenario {

@@ -6,10 +6,12 @@ mod medium;
 #[path = "../../src/soft/link/shm/ring.rs"]
 mod ring;
 
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
 use loom::sync::{Arc, Notify};
 use wirecm::soft::link::shm::record;
 
-use self::medium::{MAX_PAYLOAD, Medium, SLOTS};
+use self::medium::{AtomicU64, MAX_PAYLOAD, Medium, SLOTS, fence};
 use self::record::Record;
 use self::ring::{Reader, Writer};
 
@@ -78,4 +80,31 @@ fn a_writer_out_of_slots_is_woken_and_overwrites_nothing() {
 #[test]
 fn bulk_bytes_are_reused_only_once_released() {
     transfer(&[MAX_PAYLOAD, MAX_PAYLOAD]);
+}
+
+/// The borrower copies the lent memory and then the seal, as one system call does.
+#[test]
+fn a_borrower_that_sees_reused_memory_sees_the_loan_recalled() {
+    loom::model(|| {
+        let (medium, lent) = (Medium::default(), Arc::new(AtomicU64::new(1)));
+        let mut writer = Writer::new(medium.clone());
+        let seal = writer.next_payload_address();
+        let fill = |payload: &mut [u8]| {
+            payload.fill(7);
+            Ok::<_, ()>(())
+        };
+        writer.write(Record { len: 8, ..Record::default() }, fill).unwrap();
+        let reused = Arc::clone(&lent);
+        let lender = loom::thread::spawn(move || {
+            assert!(writer.still_holds(0));
+            writer.erase_payload(0);
+            reused.store(2, Relaxed);
+        });
+        let copied = lent.load(Relaxed);
+        fence(SeqCst);
+        let mut words = medium.slot(0).iter();
+        let seal = words.find(|&word| std::ptr::from_ref(word).addr() as u64 == seal).unwrap();
+        assert!(copied == 1 || seal.load(Relaxed) == 0);
+        lender.join().unwrap();
+    });
 }

@@ -56,8 +56,8 @@ impl Medium {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> T,
     ) -> T {
-        // SAFETY: loom fails the test before it lends the cell to a racing access.
         self.0.bulk.with_mut(|bulk| {
+            // SAFETY: loom fails the test before it lends the cell to a racing access.
             fill(&mut unsafe { &mut *bulk }[(position % BULK_LEN) as usize..][..len])
         })
     }
