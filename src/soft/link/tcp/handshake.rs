@@ -19,7 +19,7 @@ const FIRST_WORD_DELAY: Duration = Duration::from_secs(1);
 /// When an initiator repeats its ready-to-receive message to a peer that may be siw.
 ///
 /// siw sends its reply before it watches the socket, and reads what came in between only with the
-/// next bytes. It does not ask for long FPDUs, unless built to.
+/// next bytes.
 const REMINDER_DELAY: Duration = Duration::from_secs(1);
 
 impl Connection {
@@ -121,7 +121,7 @@ impl Connection {
         match terms.and_then(|terms| self.open(base, own, terms, None).and(Ok(terms))) {
             Ok(terms) => {
                 shared.timers.cancel(self.key);
-                if terms.ready == Some(Ready::Write) && !terms.long_fpdus {
+                if terms.ready == Some(Ready::Write) && !self.is_with_local_twin(terms) {
                     shared.timers.set(&mut base.reactor, self.key, Instant::now() + REMINDER_DELAY);
                 }
                 self.report(shared, Change::Established(terms.depths), frame.private_data);
@@ -129,6 +129,11 @@ impl Connection {
             Err(errno) => self.close(base, shared, errno, frame.private_data),
         }
         len
+    }
+
+    /// Whether the peer has our address and our flag, as another built-in port on this host does.
+    fn is_with_local_twin(&self, terms: Agreement) -> bool {
+        terms.long_fpdus && self.socket.addresses().is_ok_and(|(own, peer)| own.ip() == peer.ip())
     }
 
     /// Gives the frame and its length once it is whole. A bad one closes the connection.
