@@ -23,8 +23,8 @@ suites = {
   'rsocket': files('rsocket/connections.c', 'rsocket/transfers.c'),
   'added': files(
     'added/arguments.c', 'added/ece_and_reasons.c', 'added/mistakes.c', 'added/mixed.c',
-    'added/newer_calls.c', 'added/repoll.c', 'added/rsocket_datagrams.c', 'added/rsocket_streams.c',
-    'added/rsocket_threads.c',
+    'added/newer_calls.c', 'added/own_objects.c', 'added/repoll.c', 'added/rsocket_datagrams.c',
+    'added/rsocket_streams.c', 'added/rsocket_threads.c',
   ),
 }
 

@@ -48,7 +48,10 @@ pub unsafe extern "C" fn rdma_init_qp_attr(
     unsafe {
         on_id(id, |id| {
             let (attr, mask) = (place(qp_attr)?, place(qp_attr_mask)?);
-            id.qp_attr(attr.qp_state).map(|found| (*attr, *mask) = (found.0, found.1 as c_int))
+            let (found, bits) = id.qp_attr(attr.qp_state)?;
+            // No connection manager has a say in the rate limit.
+            (*attr, *mask) = (ibv_qp_attr { rate_limit: attr.rate_limit, ..found }, bits as c_int);
+            Ok(())
         })
     }
 }

@@ -18,8 +18,8 @@ const VENDOR_BITS: u32 = 24;
 pub struct Negotiation {
     pub local: Ece,
     pub remote: Ece,
-    /// What the QP said once it was made. Anything else means that the program has changed it.
-    baseline: Ece,
+    /// What the id's QP said once the library had made it, if it shows a change by the program.
+    baseline: Option<Ece>,
     /// The program chose `local`, by an `_ece` call or on the QP.
     chosen: bool,
     /// An `_ece` call was made, after which `remote` can be read even with a QP.
@@ -51,11 +51,17 @@ impl Negotiation {
             qp.set_ece(self.for_qp_of(local.vendor_id))?;
         }
         start()?;
-        let baseline = qp.ece()?;
+        let started = qp.ece()?;
         if answering {
-            local.options = baseline.options;
+            local.options = started.options;
         }
+        let baseline = qp.shows_what_was_set().then_some(started);
         Ok(Self { local, baseline, chosen: false, ..self })
+    }
+
+    /// The QP has gone. One that the program puts in its place has made no offer.
+    pub fn forget_qp(&mut self) {
+        self.baseline = None;
     }
 
     /// What a QP of that vendor is to use. It drops the options of another.
@@ -74,12 +80,9 @@ impl Locked<'_> {
             require(local.vendor_id >> VENDOR_BITS == 0)?;
             return Ok(Negotiation { local, chosen: true, open: true, ..so_far });
         }
-        Ok(match self.qp().map(Qp::ece).transpose()? {
-            Some(local) if local != so_far.baseline => {
-                Negotiation { local, chosen: true, ..so_far }
-            }
-            _ => so_far,
-        })
+        let Some((qp, baseline)) = self.qp().zip(so_far.baseline) else { return Ok(so_far) };
+        let local = qp.ece()?;
+        Ok(if local == baseline { so_far } else { Negotiation { local, chosen: true, ..so_far } })
     }
 
     /// The same for an accept, whose answer is always in the request's vendor's name.
@@ -105,9 +108,10 @@ impl Locked<'_> {
     }
 
     fn tell_qp(&self, negotiation: &Negotiation) -> Result<()> {
-        match (self.qp(), negotiation.baseline.vendor_id) {
-            (Some(qp), vendor_id @ 1..) => qp.set_ece(negotiation.for_qp_of(vendor_id)),
-            _ => Ok(()),
+        let Some(qp) = self.qp() else { return Ok(()) };
+        match qp.ece()?.vendor_id {
+            0 => Ok(()),
+            vendor_id => qp.set_ece(negotiation.for_qp_of(vendor_id)),
         }
     }
 }

@@ -105,7 +105,9 @@ impl CmId {
         if self.lock()?.qp().is_some() {
             self.destroy_qp()?;
         }
-        self.destroy_srq()?;
+        if self.inspect(|id| !id.srq.is_null())? {
+            self.destroy_srq()?;
+        }
         self.destroy().await
     }
 }

@@ -51,6 +51,13 @@ impl Qp {
         Ok(Ece { vendor_id: ece.vendor_id, options: ece.options })
     }
 
+    /// Whether [`Self::ece`] shows the options that were last set. mlx5 shows none until the QP's
+    /// next transition.
+    pub fn shows_what_was_set(self) -> bool {
+        // SAFETY: the QP is alive, and so are its context and device.
+        unsafe { ibv::owns_device((*(*self.0).context).device) }
+    }
+
     pub fn set_ece(self, Ece { vendor_id, options }: Ece) -> Result<()> {
         let mut ece = ibv_ece { vendor_id, options, comp_mask: 0 };
         // SAFETY: the QP is alive.

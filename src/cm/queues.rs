@@ -100,6 +100,7 @@ impl CmId {
         {
             let mut id = self.lock()?;
             (id.public.qp, id.state.qp_is_going) = (null_mut(), false);
+            id.state.ece.forget_qp();
         }
         self.destroy_unused_cqs();
         Ok(())
