@@ -7,7 +7,7 @@ support = files(
 headers = files(
   'support/connect.h', 'support/end.h', 'support/network.h', 'support/process.h',
   'support/queues.h', 'support/scenario.h', 'support/sockets.h', 'support/work.h',
-  'added/ece_and_reasons.h', 'cm/mpa.h',
+  'added/ece_and_reasons.h', 'cm/mpa.h', 'verbs/two_processes.h',
 )
 suites = {
   'probe': files('probe/probe.c'),
@@ -18,7 +18,8 @@ suites = {
   ),
   'verbs': files(
     'verbs/completions.c', 'verbs/device.c', 'verbs/faults.c', 'verbs/large.c',
-    'verbs/memory.c', 'verbs/qp_states.c', 'verbs/transfers.c', 'verbs/unreliable.c',
+    'verbs/memory.c', 'verbs/qp_states.c', 'verbs/random_work.c', 'verbs/transfers.c',
+    'verbs/two_processes.c', 'verbs/unreliable.c',
   ),
   'rsocket': files('rsocket/connections.c', 'rsocket/transfers.c'),
   'added': files(

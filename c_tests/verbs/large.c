@@ -1,15 +1,9 @@
 /* More data than a link can hold, between two processes. Local ones then copy from each other's
  * memory, which must not show: not when it is forbidden, nor when the memory is taken back. */
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <signal.h>
-#include <stddef.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 
-#include "connect.h"
-#include "process.h"
+#include "two_processes.h"
 
 enum { MESSAGES = 12, LEN = 300007, SPLIT = 100003 };
 
@@ -17,7 +11,6 @@ enum { MESSAGES = 12, LEN = 300007, SPLIT = 100003 };
 static char big[MESSAGES][LEN];
 static struct ibv_mr *big_mr;
 static uint32_t peer_key;
-static bool forbidden;
 
 static char pattern(int message, int at)
 {
@@ -40,43 +33,20 @@ static bool intact(int count)
 	return true;
 }
 
-/* As a container's policy might. The library's thread inherits it. */
-static void forbid_reading_other_processes(void)
-{
-	struct sock_filter rules[] = {
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-	};
-	struct sock_fprog filter = {COUNT(rules), rules};
-	MUST(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
-}
-
 static void share_memory(struct end *e)
 {
-	MUST(big_mr = ibv_reg_mr(e->pd, big, sizeof big, full_access(e)));
-	tell(big_mr->rkey);
-	peer_key = hear();
+	peer_key = swap_keys(big_mr = ibv_reg_mr(e->pd, big, sizeof big, full_access(e)));
 }
 
-static void accept_parent(void)
+static void join_parent(void)
 {
-	tell(listen_on(RDMA_PS_TCP));
-	expect(&listener, RDMA_CM_EVENT_CONNECT_REQUEST);
-	make_qp(&server);
-	MUST(!rdma_accept(server.id, PLAIN));
-	expect(&server, RDMA_CM_EVENT_ESTABLISHED);
+	accept_parent();
 	share_memory(&server);
 }
 
-static pid_t connect_to_child(void (*body)(void))
+static pid_t join_child(void (*body)(void))
 {
-	if (forbidden)
-		forbid_reading_other_processes();
-	pid_t child = spawn(body);
-	dial(&client, address(host, hear()));
-	expect(&client, RDMA_CM_EVENT_ESTABLISHED);
+	pid_t child = connect_to_child(body);
 	share_memory(&client);
 	return child;
 }
@@ -111,7 +81,7 @@ static int successes(struct end *e, int ms)
 
 static void take_part(void)
 {
-	accept_parent();
+	join_parent();
 	post_all(&server, NULL);
 	tell(0);
 	fact("SENDs arrive intact", successes(&server, WAIT_MS) == MESSAGES && intact(MESSAGES));
@@ -137,7 +107,7 @@ static void transfer_all(struct ibv_send_wr wr, bool then_send)
 
 static void send_write_and_read(void)
 {
-	pid_t child = connect_to_child(take_part);
+	pid_t child = join_child(take_part);
 	fill();
 	hear();
 	transfer_all(SEND, false);
@@ -158,13 +128,13 @@ SCENARIO(long_streams, ANY | BUILT_IN)
 
 SCENARIO(long_streams_with_no_right_to_read_the_peer, IB_CM | BUILT_IN)
 {
-	forbidden = true;
+	forbid_reading_other_processes();
 	send_write_and_read();
 }
 
 static void read_from_parent(void)
 {
-	accept_parent();
+	join_parent();
 	hear();
 	post_all(&server, &(struct ibv_send_wr){.opcode = IBV_WR_RDMA_READ});
 	raise(SIGSTOP);
@@ -173,7 +143,7 @@ static void read_from_parent(void)
 
 static void receive_from_parent(void)
 {
-	accept_parent();
+	join_parent();
 	post_all(&server, NULL);
 	raise(SIGSTOP);
 	fact("what completes is what was posted", intact(successes(&server, QUIET_MS)));
@@ -194,7 +164,7 @@ static void reuse_memory_and_wake(pid_t child)
 
 SCENARIO(flushed_sends_give_their_memory_back, IB_CM | BUILT_IN)
 {
-	pid_t child = connect_to_child(receive_from_parent);
+	pid_t child = join_child(receive_from_parent);
 	fill();
 	await_stop(child);
 	post_all(&client, &SEND);
@@ -204,11 +174,36 @@ SCENARIO(flushed_sends_give_their_memory_back, IB_CM | BUILT_IN)
 
 SCENARIO(deregistering_ends_reads_under_way, IB_CM | BUILT_IN)
 {
-	pid_t child = connect_to_child(read_from_parent);
+	pid_t child = join_child(read_from_parent);
 	fill();
 	tell(0);
 	await_stop(child);
 	poll_within(&client, 0);
 	MUST(!ibv_dereg_mr(big_mr));
+	reuse_memory_and_wake(child);
+}
+
+static void read_from_failing_parent(void)
+{
+	join_parent();
+	MUST(!set_state(&server, IBV_QPS_SQD));
+	MUST(!ibv_modify_qp(server.qp, &(struct ibv_qp_attr){.timeout = 12}, IBV_QP_TIMEOUT));
+	MUST(!set_state(&server, IBV_QPS_RTS));
+	hear();
+	post_all(&server, &(struct ibv_send_wr){.opcode = IBV_WR_RDMA_READ});
+	raise(SIGSTOP);
+	int ended = 0;
+	while (ended < MESSAGES && poll_within(&server, WAIT_MS))
+		ended++;
+	fact("every READ ends", ended == MESSAGES);
+}
+
+SCENARIO(reads_from_a_qp_that_fails_run_out_of_retries, IB_CM | BUILT_IN)
+{
+	pid_t child = join_child(read_from_failing_parent);
+	tell(0);
+	await_stop(child);
+	poll_within(&client, 0);
+	MUST(!set_state(&client, IBV_QPS_ERR));
 	reuse_memory_and_wake(child);
 }
