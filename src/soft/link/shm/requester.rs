@@ -193,17 +193,19 @@ impl Requester {
             kind::RESPONSE if self.loans == Loans::Rereading && record.attempt != self.attempt => {}
             kind::RESPONSE if index < self.written && self.acknowledge(qp, index) => {
                 if record.lent > 0 {
-                    return self.borrow(qp, record, lender);
+                    self.borrow(qp, record, lender)
+                } else {
+                    self.store(qp, record, payload)
                 }
-                self.store(qp, record, payload)
             }
             kind::UNBORROWED
                 if in_flight && record.attempt == self.attempt && self.acknowledge(qp, index) =>
             {
                 self.loans = Loans::Failed;
-                return self.go_back(qp, Failure::RetryExceeded, None);
+                self.go_back();
             }
-            kind::FAILED if in_flight => {
+            // This holds whatever the attempt, since the responder has stopped for good.
+            kind::FAILED if index < qp.outstanding() => {
                 // A READ that the responder did not live to answer takes the blame.
                 while self.completed_before(qp, record) {}
                 qp.fail(
@@ -216,7 +218,7 @@ impl Requester {
                 let retries = qp.attributes().attr.rnr_retry;
                 let patience = (retries != RNR_RETRY_FOREVER)
                     .then(|| rnr_delay(record.extra as u8) * retries.into());
-                return self.go_back(qp, Failure::RnrRetryExceeded, patience);
+                return self.retry_later(qp, Failure::RnrRetryExceeded, patience);
             }
             kind::UNEXPECTED if in_flight && record.attempt == self.attempt => {
                 return self.handle_silence(qp);
@@ -240,15 +242,24 @@ impl Requester {
         let attr = &qp.attributes().attr;
         let patience =
             ack_timeout(attr.timeout).map(|timeout| timeout * (u32::from(attr.retry_cnt) + 1));
-        self.go_back(qp, Failure::RetryExceeded, patience)
+        self.retry_later(qp, Failure::RetryExceeded, patience)
     }
 
     pub fn resume(&mut self) {
         self.paused = false;
     }
 
+    /// Begins a new attempt, from the oldest request.
     #[cold]
-    fn go_back(
+    fn go_back(&mut self) {
+        (self.written, self.written_bytes, self.offset, self.answered) = (0, 0, 0, 0);
+        self.attempt = self.attempt.wrapping_add(1);
+    }
+
+    /// Goes back after a pause, or fails once the oldest request has been turned away for longer
+    /// than `patience`. Returns the end of the pause.
+    #[cold]
+    fn retry_later(
         &mut self,
         qp: &mut ActiveQp<'_>,
         failure: Failure,
@@ -263,8 +274,8 @@ impl Requester {
             return None;
         }
         self.stall = Some(Stall { pause: (stall.pause * 2).min(LONGEST_PAUSE), ..stall });
-        (self.written, self.offset, self.answered, self.paused) = (0, 0, 0, true);
-        (self.written_bytes, self.attempt) = (0, self.attempt.wrapping_add(1));
+        self.paused = true;
+        self.go_back();
         Some(stall.give_up.map_or(now + stall.pause, |give_up| give_up.min(now + stall.pause)))
     }
 
@@ -293,12 +304,7 @@ impl Requester {
     }
 
     /// Copies part of the oldest READ's response from the responder, or goes back to that READ.
-    fn borrow(
-        &mut self,
-        qp: &mut ActiveQp<'_>,
-        record: &Record,
-        lender: &mut Option<i32>,
-    ) -> Option<Instant> {
+    fn borrow(&mut self, qp: &mut ActiveQp<'_>, record: &Record, lender: &mut Option<i32>) {
         if self.loans != Loans::Borrowing {
             qp.fail(Failure::BadResponse);
         } else if loan::borrow(lender, record, |data| qp.scatter_borrowed(self.answered, data))
@@ -307,9 +313,8 @@ impl Requester {
             self.answered = self.answered.saturating_add(record.lent);
         } else {
             self.loans = Loans::Rereading;
-            return self.go_back(qp, Failure::RetryExceeded, None);
+            self.go_back();
         }
-        None
     }
 
     fn store(&mut self, qp: &mut ActiveQp<'_>, record: &Record, payload: &[u8]) {
