@@ -143,6 +143,23 @@ static void fails_locally(struct ibv_send_wr wr, struct ibv_sge sge)
 	no_completion(&server);
 }
 
+SCENARIO(work_before_an_error_succeeds, IB_CM)
+{
+	rc_pair();
+	struct ibv_sge bytes = span(&client, 0, 3000), word = span(&client, 4000, 8);
+	struct ibv_send_wr *bad, list[] = {remote(IBV_WR_RDMA_READ, &server),
+		remote(IBV_WR_ATOMIC_FETCH_AND_ADD, &server), remote(IBV_WR_RDMA_WRITE, &server),
+		with_key(IBV_WR_RDMA_WRITE, server.mr->rkey ^ 1), SEND};
+	for (size_t i = 0; i < COUNT(list); i++) {
+		list[i].wr_id = i + 1;
+		list[i].sg_list = list[i].opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? &word : &bytes;
+		list[i].num_sge = 1;
+		list[i].next = i + 1 < COUNT(list) ? &list[i + 1] : NULL;
+	}
+	MUST(!ibv_post_send(client.qp, list, &bad));
+	completions(&client, COUNT(list));
+}
+
 SCENARIO(send_with_a_wrong_key, IB_CM)
 {
 	rc_pair();

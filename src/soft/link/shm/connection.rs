@@ -233,6 +233,10 @@ impl Arrival<'_> {
         }
         connection.peer_attempt = record.attempt;
         connection.responder.handle_request(&mut qp, record, payload, &mut self.outlet.partner);
+        if record.kind == kind::READ {
+            // Before the next request can change that memory, or fail and take the QP with it.
+            connection.responder.transmit(&mut qp, self.outlet, TURN);
+        }
         None
     }
 
