@@ -36,6 +36,17 @@ SCENARIO(memory_that_cannot_be_registered, ANY)
 	SHOW_POINTER("at NULL", ibv_reg_mr(client.pd, NULL, page, 0));
 }
 
+SCENARIO(ranges_are_judged_by_their_pages, IB_CM)
+{
+	char *page = mmap(NULL, getpagesize(), PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	open_device(&client);
+	MUST(page != MAP_FAILED);
+	SHOW_POINTER("empty, at a page's start", ibv_reg_mr(client.pd, page, 0, 0));
+	SHOW_POINTER("iova at another place in its page", ibv_reg_mr_iova(client.pd, page + 8, 64, 0x10000, 0));
+	SHOW_POINTER("empty, within a page", ibv_reg_mr(client.pd, page + 8, 0, 0));
+	SHOW_POINTER("read-only, for windows", ibv_reg_mr(client.pd, page, 64, IBV_ACCESS_MW_BIND));
+}
+
 static void write_to(uint64_t address, uint32_t rkey, int len)
 {
 	post_send(&client, (struct ibv_send_wr){.opcode = IBV_WR_RDMA_WRITE, .wr.rdma = {address, rkey}}, len);

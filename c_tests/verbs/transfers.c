@@ -86,6 +86,18 @@ SCENARIO(immediate_data, IB_CM)
 		}
 }
 
+SCENARIO(senders_completion_tells_of_immediate_data, IB_CM)
+{
+	static const enum ibv_wr_opcode opcodes[] = {IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM};
+	rc_pair();
+	for (size_t i = 0; i < COUNT(opcodes); i++) {
+		post_recv(&server, 8);
+		post_send(&client, remote(opcodes[i], &server), 8);
+		succeed(&client);
+		printf("opcode %d: flags %#x\n", opcodes[i], client.wc.wc_flags);
+	}
+}
+
 SCENARIO(write_takes_no_receive, ANY)
 {
 	rc_pair();

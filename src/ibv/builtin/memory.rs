@@ -55,6 +55,10 @@ pub unsafe extern "C" fn reg_mr(
 ) -> *mut ibv_mr {
     // SAFETY: the C contract.
     pointer(guard(|| unsafe {
+        // A NIC translates whole pages, so both addresses must lie at one place in theirs.
+        if !(iova as usize ^ addr.addr()).is_multiple_of(rustix::param::page_size()) {
+            return Err(Errno::INVAL);
+        }
         let region = claim(key(pd)?, addr, length, iova, access)?;
         create(|_| {
             let key = progress::with(|engine| engine.base.verbs.register(region))?;

@@ -38,7 +38,7 @@ impl Registration {
         {
             return Err(Errno::INVAL);
         }
-        Ok(access & IBV_ACCESS_LOCAL_WRITE != 0)
+        Ok(access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND) != 0)
     }
 
     #[inline]

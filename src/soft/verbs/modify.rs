@@ -233,7 +233,10 @@ impl ActiveQp<'_> {
             IBV_QPS_RTR if !self.attributes().iwarp => {
                 self.shared.events.push_back(QpEvent::Receiving(self.key))
             }
-            IBV_QPS_RTS => self.shared.events.push_back(QpEvent::Sending(self.key)),
+            IBV_QPS_RTS => {
+                self.qp.attributes.attr.en_sqd_async_notify = 0;
+                self.shared.events.push_back(QpEvent::Sending(self.key))
+            }
             IBV_QPS_SQD => self.report_if_drained(),
             _ => {}
         }

@@ -7,7 +7,7 @@ use super::post::Work;
 use super::span::Source;
 use super::*;
 use crate::backend::verbs::*;
-use crate::proto::work::{Atomic, Failure, LocalFault, Op, Request};
+use crate::proto::work::{Atomic, Extra, Failure, LocalFault, Op, Request};
 
 impl ActiveQp<'_> {
     /// Starts the next request that a link must carry.
@@ -176,12 +176,22 @@ impl ActiveQp<'_> {
             status,
             opcode: opcode(work),
             byte_len: work.len,
+            wc_flags: flags(work),
             qp_num: qp.attributes.qpn,
             ..ibv_wc::default()
         };
         if !self.shared.complete(qp.config.send_cq, wc, false, Some((self.key, qp.send.finished))) {
             self.lose_completion();
         }
+    }
+}
+
+#[inline]
+fn flags(work: &Work) -> u32 {
+    match work.action {
+        Action::Remote(_, Extra::Immediate(_))
+        | Action::Datagram { extra: Extra::Immediate(_), .. } => IBV_WC_WITH_IMM,
+        _ => 0,
     }
 }
 

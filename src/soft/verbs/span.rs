@@ -54,8 +54,9 @@ impl Span {
     pub unsafe fn claim(addr: usize, len: usize, writable: bool) -> Result<Self> {
         let page = rustix::param::page_size();
         let end = addr.checked_add(len).and_then(|end| end.checked_next_multiple_of(page));
-        let end = end.filter(|_| len != 0).ok_or(Errno::INVAL)?;
         let start = addr - addr % page;
+        // As in the kernel, an empty range is refused only if it touches no page.
+        let end = end.filter(|&end| end != start).ok_or(Errno::INVAL)?;
         let pages = ptr::with_exposed_provenance_mut(start);
         let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
         // SAFETY: these calls change the contents of no memory.
