@@ -1,17 +1,28 @@
-//! Events that wait for the program, counted by a descriptor.
+//! Events that wait for the program, counted by a descriptor: a CM channel's, a completion
+//! channel's, or a device's asynchronous ones.
 
 #![forbid(unsafe_code)]
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, RawFd};
 
 use crate::sys::{Counter, Result};
 
-/// The descriptor counts the queue. A reader takes one from the count, with no lock held, and then
-/// pops; it finds nothing if the event was withdrawn in between, and waits again.
+/// Each event has one token in the counter, or with a reader that has just taken it from there.
+///
+/// The exception saves both system calls: an event that comes while a thread is watching the queue
+/// is left for that thread, with no token.
 pub struct EventQueue<T> {
     counter: Counter,
-    events: VecDeque<T>,
+    events: BTreeMap<u64, T>,
+    next_place: u64,
+    watchers: usize,
+    /// Events without tokens. Never more than `watchers`.
+    silent: usize,
+    /// Tokens that readers hold for events that have been withdrawn.
+    void: usize,
+    /// How many objects report to it, for an owner who counts them.
+    pub users: usize,
 }
 
 impl<T> EventQueue<T> {
@@ -20,43 +31,88 @@ impl<T> EventQueue<T> {
     }
 
     pub fn on(counter: Counter) -> Self {
-        Self { counter, events: VecDeque::new() }
+        let events = BTreeMap::new();
+        Self { counter, events, next_place: 0, watchers: 0, silent: 0, void: 0, users: 0 }
     }
 
     pub fn fd(&self) -> RawFd {
         self.counter.as_raw_fd()
     }
 
+    /// Whether the program wants to wait for events.
+    pub fn blocks(&self) -> bool {
+        self.counter.blocks()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.events.is_empty()
     }
 
-    /// Whether a reader would have to wait now.
-    pub fn would_block(&self) -> bool {
-        self.is_empty() && self.counter.blocks()
+    /// Returns the event's place.
+    pub fn push(&mut self, event: T) -> u64 {
+        self.next_place += 1;
+        self.events.insert(self.next_place, event);
+        if self.silent < self.watchers {
+            self.silent += 1;
+        } else {
+            self.counter.add();
+        }
+        self.next_place
     }
 
-    pub fn push(&mut self, event: T) {
-        self.events.push_back(event);
-        self.counter.add();
+    pub fn get(&self, place: u64) -> Option<&T> {
+        self.events.get(&place)
     }
 
-    /// Takes the oldest event, for a caller who has read the descriptor.
+    pub fn withdraw(&mut self, place: u64) -> Option<T> {
+        let event = self.events.remove(&place)?;
+        if !self.take_token() {
+            self.void += 1;
+        }
+        Some(event)
+    }
+
+    pub fn withdraw_where(&mut self, unwanted: impl Fn(&T) -> bool) {
+        let places = self.events.iter().filter(|(_, event)| unwanted(event));
+        for place in places.map(|(&place, _)| place).collect::<Vec<_>>() {
+            self.withdraw(place);
+        }
+    }
+
+    /// Takes the oldest event, unless readers are on their way to all that there are.
     pub fn pop(&mut self) -> Option<T> {
-        self.events.pop_front()
+        if self.events.is_empty() || !self.take_token() {
+            return None;
+        }
+        self.events.pop_first().map(|(_, event)| event)
     }
 
-    /// Takes out the events that `unwanted` picks, with their share of the count.
-    pub fn withdraw(&mut self, mut unwanted: impl FnMut(&T) -> bool) -> VecDeque<T> {
-        if !self.events.iter().any(&mut unwanted) {
-            return VecDeque::new();
+    /// Takes the oldest event, for a token that was read from the descriptor.
+    pub fn redeem(&mut self) -> Option<T> {
+        if self.void > 0 {
+            self.void -= 1;
+            return None;
         }
-        let withdrawn;
-        (withdrawn, self.events) = self.events.drain(..).partition::<VecDeque<T>, _>(unwanted);
-        for _ in &withdrawn {
-            self.counter.try_take();
+        self.events.pop_first().map(|(_, event)| event)
+    }
+
+    /// The calling thread will keep calling [`Self::pop`] until [`Self::unwatch`].
+    pub fn watch(&mut self) {
+        self.watchers += 1;
+    }
+
+    pub fn unwatch(&mut self) {
+        self.watchers = self.watchers.saturating_sub(1);
+        if self.silent > self.watchers {
+            self.silent -= 1;
+            self.counter.add();
         }
-        withdrawn
+    }
+
+    fn take_token(&mut self) -> bool {
+        let silent = self.silent > 0;
+        self.silent -= usize::from(silent);
+        silent || self.counter.try_take()
     }
 }
 
@@ -64,12 +120,41 @@ impl<T> EventQueue<T> {
 mod tests {
     use super::*;
 
+    /// Reads every token, as the program's threads might.
+    fn read_tokens(queue: &EventQueue<char>) -> usize {
+        std::iter::from_fn(|| queue.counter.try_take().then_some(())).count()
+    }
+
     #[test]
-    fn the_count_follows_the_queue() {
+    fn a_withdrawn_event_takes_its_token_along() {
         let mut queue = EventQueue::new().unwrap();
-        (1..=4).for_each(|number| queue.push(number));
-        assert_eq!(queue.withdraw(|number| number % 2 == 0), [2, 4]);
-        let left = std::iter::from_fn(|| queue.counter.try_take().then(|| queue.pop()));
-        assert_eq!(left.collect::<Vec<_>>(), [Some(1), Some(3)]);
+        let places = ['a', 'b', 'X', 'c', 'Y'].map(|event| queue.push(event));
+        assert_eq!(queue.withdraw(places[1]), Some('b'));
+        queue.withdraw_where(char::is_ascii_uppercase);
+        assert_eq!(read_tokens(&queue), 2);
+        assert_eq!([queue.redeem(), queue.redeem()], [Some('a'), Some('c')]);
+    }
+
+    #[test]
+    fn a_token_read_before_the_withdrawal_buys_nothing() {
+        let mut queue = EventQueue::new().unwrap();
+        let place = queue.push('a');
+        assert_eq!(read_tokens(&queue), 1);
+        queue.withdraw(place);
+        queue.push('b');
+        assert_eq!((queue.redeem(), queue.pop()), (None, Some('b')));
+        assert_eq!(read_tokens(&queue), 0);
+    }
+
+    #[test]
+    fn what_a_watcher_leaves_gets_a_token() {
+        let mut queue = EventQueue::new().unwrap();
+        queue.watch();
+        queue.push('a');
+        assert_eq!((read_tokens(&queue), queue.pop()), (0, Some('a')));
+        queue.push('b');
+        queue.push('c');
+        queue.unwatch();
+        assert_eq!(read_tokens(&queue), 2);
     }
 }

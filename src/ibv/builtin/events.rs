@@ -37,7 +37,7 @@ pub async unsafe fn next_cq_event(channel: *mut ibv_comp_channel) -> Result<*mut
         engine.base.verbs.channel_events(key).is_some_and(test)
     };
     loop {
-        if progress::with(|engine| Ok(holds(engine, EventQueue::would_block)))? {
+        if progress::with(|engine| Ok(holds(engine, |queue| queue.is_empty() && queue.blocks())))? {
             progress::spin_until(|engine| !holds(engine, EventQueue::is_empty));
         }
         wait::take_one(fd).await?;

@@ -2,11 +2,11 @@
 
 use std::os::fd::RawFd;
 
-use super::channel::Channel;
 use super::id::{Id, IdKey};
 use super::multicast::MembershipKey;
 use super::{Context, Manager};
 use crate::backend::{Event, Param, event};
+use crate::soft::event_queue::EventQueue;
 use crate::sys::{Errno, Result};
 
 pub struct Queued {
@@ -28,7 +28,7 @@ pub fn failure(kind: u32, errno: Errno) -> Event {
 
 impl Manager {
     pub fn create_channel(&mut self) -> Result<RawFd> {
-        let channel = Channel::new()?;
+        let channel = EventQueue::new()?;
         let fd = channel.fd();
         // One that is replaced was closed behind our back, and its number is now the new one's.
         std::mem::forget(self.channels.insert(fd, channel));
@@ -36,7 +36,7 @@ impl Manager {
     }
 
     pub fn destroy_channel(&mut self, cx: &mut Context, fd: RawFd) -> Result<()> {
-        if self.channel(fd)?.ids > 0 {
+        if self.channel(fd)?.users > 0 {
             let left = self.select(|id| id.channel == Some(fd));
             left.into_iter().for_each(|key| _ = self.destroy(cx, key));
         }
@@ -45,7 +45,7 @@ impl Manager {
     }
 
     /// A descriptor that is no channel of this process was inherited.
-    pub fn channel(&mut self, fd: RawFd) -> Result<&mut Channel<Queued>> {
+    pub fn channel(&mut self, fd: RawFd) -> Result<&mut EventQueue<Queued>> {
         self.channels.get_mut(&fd).ok_or(Errno::ACCESS)
     }
 
@@ -126,10 +126,10 @@ impl Manager {
     pub(super) fn place_on(&mut self, key: IdKey, fd: Option<RawFd>) {
         let old = std::mem::replace(&mut self.ids[key].channel, fd);
         if let Some(channel) = old.and_then(|fd| self.channels.get_mut(&fd)) {
-            channel.ids -= 1;
+            channel.users -= 1;
         }
         if let Some(channel) = fd.and_then(|fd| self.channels.get_mut(&fd)) {
-            channel.ids += 1;
+            channel.users += 1;
         }
     }
 }

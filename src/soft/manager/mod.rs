@@ -7,7 +7,6 @@
 #![forbid(unsafe_code)]
 
 mod bind;
-mod channel;
 mod dispatch;
 mod events;
 mod ib;
@@ -28,11 +27,11 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
-use self::channel::Channel;
 use self::events::{Queued, plain};
 pub use self::id::IdKey;
 use self::id::{Id, Role, State};
 use self::multicast::{Membership, MembershipKey};
+use super::event_queue::EventQueue;
 use super::fault::MessageFaults;
 use super::link::owner::{Scope, Service};
 use super::link::{Base, LinkEvent, Links, tcp};
@@ -55,7 +54,7 @@ pub struct Context<'a> {
 #[derive(Default)]
 pub struct Manager {
     ids: SlotMap<IdKey, Id>,
-    channels: FxHashMap<RawFd, Channel<Queued>>,
+    channels: FxHashMap<RawFd, EventQueue<Queued>>,
     memberships: SlotMap<MembershipKey, Membership>,
 
     spaces: port_space::PortSpaces,

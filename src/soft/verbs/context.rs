@@ -79,7 +79,7 @@ impl Verbs {
     /// report it as one to be acknowledged.
     pub fn pop_async_event(&mut self, context: ContextKey) -> Result<Option<AsyncEvent>> {
         let context = self.shared.contexts.get_mut(context).ok_or(STALE)?;
-        let event = context.events.pop();
+        let event = context.events.redeem();
         match event.map(|event| event.subject) {
             Some(Subject::Cq(key, _)) => self.shared.cqs[key].async_reported += 1,
             Some(Subject::Srq(key, _)) => self.shared.srqs[key].reported += 1,
@@ -164,6 +164,6 @@ impl Shared {
     }
 
     pub(super) fn withdraw(&mut self, context: ContextKey, subject: Subject) {
-        self.contexts[context].events.withdraw(|event| event.subject == subject);
+        self.contexts[context].events.withdraw_where(|event| event.subject == subject);
     }
 }

@@ -13,11 +13,6 @@ use crate::backend::verbs::*;
 use crate::soft::event_queue::EventQueue;
 use crate::sys::{Errno, Result};
 
-pub(super) struct Channel {
-    events: EventQueue<CqKey>,
-    users: u32,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct CqConfig {
     pub context: ContextKey,
@@ -81,7 +76,7 @@ impl Verbs {
         self.shared.live_context(context)?;
         let events = EventQueue::new()?;
         let fd = events.fd();
-        Ok((self.shared.channels.insert(Channel { events, users: 0 }), fd))
+        Ok((self.shared.channels.insert(events), fd))
     }
 
     pub fn destroy_channel(&mut self, channel: ChannelKey) -> Result<()> {
@@ -93,12 +88,12 @@ impl Verbs {
     }
 
     pub fn channel_events(&self, channel: ChannelKey) -> Option<&EventQueue<CqKey>> {
-        self.shared.channels.get(channel).map(|channel| &channel.events)
+        self.shared.channels.get(channel)
     }
 
     /// Takes the next event, for a caller who has read the descriptor.
     pub fn pop_cq_event(&mut self, channel: ChannelKey) -> Result<Option<Cookie>> {
-        let event = self.shared.channels.get_mut(channel).ok_or(STALE)?.events.pop();
+        let event = self.shared.channels.get_mut(channel).ok_or(STALE)?.redeem();
         Ok(event.map(|key| {
             let cq = &mut self.shared.cqs[key];
             cq.reported = cq.reported.wrapping_add(1);
@@ -151,7 +146,7 @@ impl Verbs {
         let cq = shared.cqs.remove(key).ok_or(STALE)?;
         if let Some(channel) = cq.config.channel {
             shared.channels[channel].users -= 1;
-            shared.channels[channel].events.withdraw(|&event| event == key);
+            shared.channels[channel].withdraw_where(|&event| event == key);
         }
         shared.withdraw(cq.context, Subject::Cq(key, cq.config.cookie));
         Ok((cq.reported, cq.async_reported))
@@ -209,7 +204,7 @@ impl Shared {
         {
             cq.armed = Armed::No;
             if let Some(channel) = cq.config.channel {
-                self.channels[channel].events.push(key);
+                self.channels[channel].push(key);
             }
         }
         true

@@ -33,6 +33,7 @@ pub use post::{Action, Payload, SendRequest};
 pub use qp::{ActiveQp, Attributes, Carrier, Counters, QpConfig, QpKind};
 pub use span::Span;
 
+use super::event_queue::EventQueue;
 use super::port::Path;
 use crate::sys::Errno;
 use crate::sys::random::Random;
@@ -93,7 +94,7 @@ struct Shared {
     contexts: SlotMap<ContextKey, context::Context>,
     pds: SlotMap<PdKey, context::Pd>,
     memory: memory::Memory,
-    channels: SlotMap<ChannelKey, cq::Channel>,
+    channels: SlotMap<ChannelKey, EventQueue<CqKey>>,
     cqs: SlotMap<CqKey, cq::Cq>,
     srqs: SlotMap<SrqKey, receive::Srq>,
     events: VecDeque<QpEvent>,
