@@ -3,6 +3,7 @@
 //! Access checks, receive matching, completions and QP states exist here and nowhere else. A link
 //! carries operations between two [`ActiveQp`]s and knows none of those rules.
 
+mod active;
 mod context;
 mod cq;
 mod datagram;
@@ -11,6 +12,7 @@ pub mod limits;
 mod loan;
 mod memory;
 mod modify;
+mod numbers;
 mod post;
 mod qp;
 mod receive;
@@ -24,13 +26,14 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use slotmap::{SlotMap, new_key_type};
 
+pub use active::ActiveQp;
 pub use context::{AsyncEvent, Subject};
 pub use cq::{Completion, CqConfig};
 pub use datagram::{Datagram, GRH_LEN, MULTICAST_QPN};
 pub use loan::{Borrowed, Lent};
 pub use memory::{Binding, Registration};
 pub use post::{Action, Payload, SendRequest};
-pub use qp::{ActiveQp, Attributes, Carrier, Counters, QpConfig, QpKind};
+pub use qp::{Attributes, Carrier, Counters, QpConfig, QpKind};
 pub use span::Span;
 
 use super::event_queue::EventQueue;
@@ -82,7 +85,7 @@ pub enum QpEvent {
 #[derive(Default)]
 pub struct Verbs {
     qps: SlotMap<QpKey, qp::Qp>,
-    numbers: qp::Numbers,
+    numbers: numbers::Numbers,
     groups: FxHashMap<(u8, Gid), Vec<QpKey>>,
     ahs: SlotMap<AhKey, (PdKey, Path)>,
     shared: Shared,

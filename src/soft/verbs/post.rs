@@ -106,7 +106,7 @@ impl SendQueue {
     }
 
     pub fn clear(&mut self) {
-        self.work.truncate(0);
+        self.work.clear();
         (self.issued, self.awaiting_response, self.retired) = (0, 0, self.finished);
     }
 

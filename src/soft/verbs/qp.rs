@@ -1,10 +1,6 @@
-//! A queue pair's life: making it, finding it, stopping it and destroying it.
+//! What a queue pair consists of, and its making and destruction.
 
 #![forbid(unsafe_code)]
-
-use std::cell::Cell;
-
-use rustc_hash::FxHashMap;
 
 use super::limits::{MAX_INLINE, MAX_QP, MAX_QP_WR, MAX_SGE};
 use super::post::SendQueue;
@@ -13,10 +9,7 @@ use super::responder::Incoming;
 use super::*;
 use crate::backend::PortCaps;
 use crate::backend::verbs::*;
-use crate::proto::work::{
-    Atomic, Ending, Failure, LocalFault, Piece, Queues, Refusal, Remote, Request,
-};
-use crate::soft::directory::{Directory, QP_INDEX_BITS};
+use crate::soft::directory::Directory;
 use crate::soft::port::{PortId, Ports};
 use crate::sys::Result;
 
@@ -93,40 +86,6 @@ pub(super) struct Qp {
     pub reported: u32,
 }
 
-/// A QP together with all that it works on. This is what links drive.
-pub struct ActiveQp<'a> {
-    pub(super) key: QpKey,
-    pub(super) qp: &'a mut Qp,
-    pub(super) shared: &'a mut Shared,
-}
-
-/// This process's shares of the namespace's QP numbers.
-#[derive(Default)]
-pub(super) struct Numbers {
-    in_use: FxHashMap<u32, QpKey>,
-    /// The QP that was found last, since packets come in runs.
-    recent: Cell<QpKey>,
-    shares: Vec<u32>,
-    next: usize,
-}
-
-impl Numbers {
-    /// Numbers go round in turn, with a quarter kept free, so that a late packet finds no new QP.
-    fn unused(&mut self, directory: &mut Directory, random: &mut Random) -> Result<u32> {
-        if self.in_use.len() >= (self.shares.len() << QP_INDEX_BITS) / 4 * 3 {
-            self.shares.push(directory.claim_qp_share(random)?);
-        }
-        loop {
-            self.next = (self.next + 1) % (self.shares.len() << QP_INDEX_BITS);
-            let index = self.next as u32 % (1 << QP_INDEX_BITS);
-            let qpn = self.shares[self.next >> QP_INDEX_BITS] << QP_INDEX_BITS | index;
-            if !self.in_use.contains_key(&qpn) {
-                return Ok(qpn);
-            }
-        }
-    }
-}
-
 /// Checks the sizes asked for, and rounds them up as hardware does.
 fn granted(asked: ibv_qp_cap, has_srq: bool) -> Result<ibv_qp_cap> {
     let size = |asked: u32, most| if asked <= most { Ok(asked.max(1)) } else { Err(Errno::INVAL) };
@@ -201,7 +160,7 @@ impl Verbs {
             groups: 0,
             reported: 0,
         });
-        self.numbers.in_use.insert(qpn, key);
+        self.numbers.assign(qpn, key);
         Ok(key)
     }
 
@@ -211,20 +170,11 @@ impl Verbs {
             return Err(Errno::BUSY);
         }
         let qp = self.qps.remove(key).ok_or(STALE)?;
-        self.numbers.in_use.remove(&qp.attributes.qpn);
+        self.numbers.release(qp.attributes.qpn);
         self.shared.count_users(&qp.config, -1);
         self.shared.withdraw(qp.context, Subject::Qp(key, qp.config.cookie));
         self.shared.events.push_back(QpEvent::Stopped(key, qp.carrier));
         Ok(qp.reported)
-    }
-
-    #[inline(always)]
-    pub fn find_qp(&self, qpn: u32) -> Option<QpKey> {
-        let recent = self.numbers.recent.get();
-        if self.attributes(recent).is_some_and(|attributes| attributes.qpn == qpn) {
-            return Some(recent);
-        }
-        self.numbers.in_use.get(&qpn).copied().inspect(|&key| self.numbers.recent.set(key))
     }
 
     #[inline]
@@ -232,21 +182,9 @@ impl Verbs {
         self.qps.get(key).map(|qp| &qp.attributes)
     }
 
-    #[inline(always)]
-    pub fn queues(&mut self, key: QpKey) -> Option<ActiveQp<'_>> {
-        Some(ActiveQp { key, qp: self.qps.get_mut(key)?, shared: &mut self.shared })
-    }
-
     /// Every QP of the process.
     pub fn qps(&self) -> impl Iterator<Item = (&Attributes, Carrier, Counters)> {
         self.qps.values().map(|qp| (&qp.attributes, qp.carrier, qp.counters))
-    }
-
-    /// Moves a QP to the error state, which flushes it.
-    pub fn stop_qp(&mut self, key: QpKey) {
-        if let Some(mut qp) = self.queues(key) {
-            qp.stop();
-        }
     }
 }
 
@@ -263,7 +201,7 @@ impl Shared {
 }
 
 impl Attributes {
-    fn fresh(qpn: u32, config: &QpConfig, port: PortId, iwarp: bool) -> Self {
+    pub(super) fn fresh(qpn: u32, config: &QpConfig, port: PortId, iwarp: bool) -> Self {
         Self {
             qpn,
             kind: config.kind,
@@ -285,136 +223,5 @@ impl Attributes {
     #[inline]
     pub fn is_receiving(&self) -> bool {
         (IBV_QPS_RTR..=IBV_QPS_SQE).contains(&self.state())
-    }
-}
-
-impl ActiveQp<'_> {
-    #[inline]
-    pub fn attributes(&self) -> &Attributes {
-        &self.qp.attributes
-    }
-
-    #[inline]
-    pub fn carrier(&self) -> Carrier {
-        self.qp.carrier
-    }
-
-    /// Records the link that has taken the QP. It lasts until [`QpEvent::Stopped`].
-    pub fn set_carrier(&mut self, carrier: Carrier) {
-        self.qp.carrier = carrier;
-    }
-
-    #[inline]
-    pub(super) fn state(&self) -> u32 {
-        self.qp.attributes.state()
-    }
-
-    /// Moves the QP to the error state, which flushes both queues.
-    #[cold]
-    pub fn stop(&mut self) {
-        if self.state() == IBV_QPS_ERR {
-            return;
-        }
-        log::debug!("QP {:#x} enters the error state", self.qp.attributes.qpn);
-        self.leave_service(IBV_QPS_ERR);
-        self.flush_sends();
-        self.flush_receives();
-        if self.qp.config.srq.is_some() {
-            self.raise(IBV_EVENT_QP_LAST_WQE_REACHED);
-        }
-    }
-
-    /// Returns the QP to how it was made. Its work vanishes, and so do its completions.
-    pub(super) fn reset(&mut self) {
-        self.leave_service(IBV_QPS_RESET);
-        let Qp { attributes, config, send, receives, incoming, .. } = &mut *self.qp;
-        *attributes = Attributes::fresh(attributes.qpn, config, attributes.port, attributes.iwarp);
-        *incoming = Incoming::default();
-        send.clear();
-        receives.clear();
-        for cq in [config.send_cq, config.recv_cq] {
-            self.shared.cqs[cq].discard_completions_of(attributes.qpn);
-        }
-    }
-
-    fn leave_service(&mut self, state: u32) {
-        self.qp.attributes.attr.qp_state = state;
-        self.shared
-            .events
-            .push_back(QpEvent::Stopped(self.key, std::mem::take(&mut self.qp.carrier)));
-    }
-
-    /// Raises one of `IBV_EVENT_*` about this QP.
-    pub fn raise(&mut self, kind: u32) {
-        self.shared.raise(self.qp.context, kind, Subject::Qp(self.key, self.qp.config.cookie));
-    }
-
-    /// A completion was lost to an overrun, which is fatal to the QP.
-    #[cold]
-    pub(super) fn lose_completion(&mut self) {
-        if self.state() != IBV_QPS_ERR {
-            self.raise(IBV_EVENT_QP_FATAL);
-            self.stop();
-        }
-    }
-}
-
-impl Queues for ActiveQp<'_> {
-    #[inline(always)]
-    fn issue(&mut self) -> Option<Request> {
-        self.issue_next()
-    }
-
-    #[inline]
-    fn outstanding(&self) -> usize {
-        self.qp.send.issued
-    }
-
-    #[inline(always)]
-    fn request(&self, index: usize) -> Option<Request> {
-        self.qp.send.outstanding(index).and_then(|work| work.request())
-    }
-
-    #[inline(always)]
-    fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), LocalFault> {
-        self.copy_payload(index, offset, into)
-    }
-
-    fn scatter(&mut self, index: usize, offset: u32, from: &[u8]) -> Result<(), LocalFault> {
-        self.store_response(index, offset, from)
-    }
-
-    #[inline]
-    fn complete(&mut self) {
-        self.complete_oldest();
-    }
-
-    fn fail(&mut self, failure: Failure) {
-        self.fail_oldest(failure);
-    }
-
-    #[inline(always)]
-    fn place(&mut self, piece: Piece, ending: Option<Ending>, data: &[u8]) -> Result<(), Refusal> {
-        self.respond(|qp| qp.place_piece(piece, ending, data))
-    }
-
-    fn abandon(&mut self) {
-        self.qp.incoming.abandon();
-    }
-
-    fn check_read(&mut self, from: Remote, len: u32) -> Result<(), Refusal> {
-        self.respond(|qp| qp.readable(from, len).map(drop))
-    }
-
-    fn read(&mut self, from: Remote, into: &mut [u8]) -> Result<(), Refusal> {
-        self.respond(|qp| qp.readable(from, into.len() as u32).map(|span| span.read(into)))
-    }
-
-    fn atomic(&mut self, at: Remote, op: Atomic) -> Result<u64, Refusal> {
-        self.respond(|qp| qp.apply_atomic(at, op))
-    }
-
-    fn refuse(&mut self, refusal: Refusal) {
-        let _ = self.respond(|_| Err::<(), _>(refusal));
     }
 }

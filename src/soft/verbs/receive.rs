@@ -55,7 +55,7 @@ impl ReceiveQueue {
     }
 
     pub fn clear(&mut self) {
-        self.posted.truncate(0);
+        self.posted.clear();
     }
 }
 

@@ -79,8 +79,8 @@ impl<T: Default> Ring<T> {
         (index < self.len).then(|| &self.slots[self.position(index)])
     }
 
-    pub fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
+    pub fn clear(&mut self) {
+        self.len = 0;
     }
 
     #[inline(always)]

@@ -1,0 +1,165 @@
+//! A queue pair at work: what links see of it, and how it stops.
+//!
+//! Its two halves are in `requester` and `responder`.
+
+#![forbid(unsafe_code)]
+
+use super::qp::Qp;
+use super::responder::Incoming;
+use super::*;
+use crate::backend::verbs::*;
+use crate::proto::work::{
+    Atomic, Ending, Failure, LocalFault, Piece, Queues, Refusal, Remote, Request,
+};
+
+/// A QP together with all that it works on. This is what links drive.
+pub struct ActiveQp<'a> {
+    pub(super) key: QpKey,
+    pub(super) qp: &'a mut Qp,
+    pub(super) shared: &'a mut Shared,
+}
+
+impl Verbs {
+    #[inline(always)]
+    pub fn queues(&mut self, key: QpKey) -> Option<ActiveQp<'_>> {
+        Some(ActiveQp { key, qp: self.qps.get_mut(key)?, shared: &mut self.shared })
+    }
+
+    /// Moves a QP to the error state, which flushes it.
+    pub fn stop_qp(&mut self, key: QpKey) {
+        if let Some(mut qp) = self.queues(key) {
+            qp.stop();
+        }
+    }
+}
+
+impl ActiveQp<'_> {
+    #[inline]
+    pub fn attributes(&self) -> &Attributes {
+        &self.qp.attributes
+    }
+
+    #[inline]
+    pub fn carrier(&self) -> Carrier {
+        self.qp.carrier
+    }
+
+    /// Records the link that has taken the QP. It lasts until [`QpEvent::Stopped`].
+    pub fn set_carrier(&mut self, carrier: Carrier) {
+        self.qp.carrier = carrier;
+    }
+
+    #[inline]
+    pub(super) fn state(&self) -> u32 {
+        self.qp.attributes.state()
+    }
+
+    /// Moves the QP to the error state, which flushes both queues.
+    #[cold]
+    pub fn stop(&mut self) {
+        if self.state() == IBV_QPS_ERR {
+            return;
+        }
+        log::debug!("QP {:#x} enters the error state", self.qp.attributes.qpn);
+        self.leave_service(IBV_QPS_ERR);
+        self.flush_sends();
+        self.flush_receives();
+        if self.qp.config.srq.is_some() {
+            self.raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+        }
+    }
+
+    /// Returns the QP to how it was made. Its work vanishes, and so do its completions.
+    pub(super) fn reset(&mut self) {
+        self.leave_service(IBV_QPS_RESET);
+        let Qp { attributes, config, send, receives, incoming, .. } = &mut *self.qp;
+        *attributes = Attributes::fresh(attributes.qpn, config, attributes.port, attributes.iwarp);
+        *incoming = Incoming::default();
+        send.clear();
+        receives.clear();
+        for cq in [config.send_cq, config.recv_cq] {
+            self.shared.cqs[cq].discard_completions_of(attributes.qpn);
+        }
+    }
+
+    fn leave_service(&mut self, state: u32) {
+        self.qp.attributes.attr.qp_state = state;
+        self.shared
+            .events
+            .push_back(QpEvent::Stopped(self.key, std::mem::take(&mut self.qp.carrier)));
+    }
+
+    /// Raises one of `IBV_EVENT_*` about this QP.
+    pub fn raise(&mut self, kind: u32) {
+        self.shared.raise(self.qp.context, kind, Subject::Qp(self.key, self.qp.config.cookie));
+    }
+
+    /// A completion was lost to an overrun, which is fatal to the QP.
+    #[cold]
+    pub(super) fn lose_completion(&mut self) {
+        if self.state() != IBV_QPS_ERR {
+            self.raise(IBV_EVENT_QP_FATAL);
+            self.stop();
+        }
+    }
+}
+
+impl Queues for ActiveQp<'_> {
+    #[inline(always)]
+    fn issue(&mut self) -> Option<Request> {
+        self.issue_next()
+    }
+
+    #[inline]
+    fn outstanding(&self) -> usize {
+        self.qp.send.issued
+    }
+
+    #[inline(always)]
+    fn request(&self, index: usize) -> Option<Request> {
+        self.qp.send.outstanding(index).and_then(|work| work.request())
+    }
+
+    #[inline(always)]
+    fn gather(&mut self, index: usize, offset: u32, into: &mut [u8]) -> Result<(), LocalFault> {
+        self.copy_payload(index, offset, into)
+    }
+
+    fn scatter(&mut self, index: usize, offset: u32, from: &[u8]) -> Result<(), LocalFault> {
+        self.store_response(index, offset, from)
+    }
+
+    #[inline]
+    fn complete(&mut self) {
+        self.complete_oldest();
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.fail_oldest(failure);
+    }
+
+    #[inline(always)]
+    fn place(&mut self, piece: Piece, ending: Option<Ending>, data: &[u8]) -> Result<(), Refusal> {
+        self.respond(|qp| qp.place_piece(piece, ending, data))
+    }
+
+    fn abandon(&mut self) {
+        self.qp.incoming.abandon();
+    }
+
+    fn check_read(&mut self, from: Remote, len: u32) -> Result<(), Refusal> {
+        self.respond(|qp| qp.readable(from, len).map(drop))
+    }
+
+    fn read(&mut self, from: Remote, into: &mut [u8]) -> Result<(), Refusal> {
+        self.respond(|qp| qp.readable(from, into.len() as u32).map(|span| span.read(into)))
+    }
+
+    fn atomic(&mut self, at: Remote, op: Atomic) -> Result<u64, Refusal> {
+        self.respond(|qp| qp.apply_atomic(at, op))
+    }
+
+    fn refuse(&mut self, refusal: Refusal) {
+        let _ = self.respond(|_| Err::<(), _>(refusal));
+    }
+}
