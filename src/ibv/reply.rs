@@ -6,6 +6,7 @@ use std::net::IpAddr;
 
 use crate::sys::{Errno, Result};
 use crate::wire::Gid;
+use crate::wire::roce::entropy::LABEL_MASK;
 
 const NEXT_HEADER_UDP: u8 = 17;
 const NEXT_HEADER_BTH: u8 = 0x1b;
@@ -58,7 +59,7 @@ impl ReturnPath {
                 NEXT_HEADER_BTH => false,
                 _ => return Err(Errno::PROTONOSUPPORT),
             },
-            flow_label: first & 0xf_ffff,
+            flow_label: first & LABEL_MASK,
             hop_limit: header[7],
             traffic_class: (first >> 20) as u8,
         })

@@ -8,7 +8,7 @@ mod path;
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
-use std::ops::Index;
+use std::ops::{Index, Range};
 
 pub use gid_table::{GidEntry, GidTable};
 pub use host::{Host, HostRoute};
@@ -26,6 +26,8 @@ use crate::wire::Gid;
 pub const SUBNET_PREFIX: u64 = 0xfe80 << 48;
 /// Where the built-in subnet administrator is. Ports have the LIDs that follow.
 pub const SM_LID: u16 = 1;
+/// The LID after these is the permissive one.
+pub const MULTICAST_LIDS: Range<u16> = 0xc000..0xffff;
 /// Full membership of the default partition.
 pub const DEFAULT_PKEY: u16 = 0xffff;
 

@@ -1,13 +1,11 @@
 //! Where a packet goes.
 
-use super::{Port, PortId, Ports};
+use super::{MULTICAST_LIDS, Port, PortId, Ports};
 use crate::backend::PortCaps;
 use crate::backend::verbs::{ibv_ah_attr, ibv_global_route};
 use crate::sys::{Errno, Result};
 use crate::wire::Gid;
-
-const FIRST_MULTICAST_LID: u16 = 0xc000;
-const FLOW_LABEL_MASK: u32 = 0xf_ffff;
+use crate::wire::roce::entropy::LABEL_MASK;
 
 /// An address vector, checked and with its source filled in.
 ///
@@ -32,7 +30,11 @@ pub struct Path {
 
 impl Path {
     pub fn is_multicast(&self) -> bool {
-        if self.global { self.destination.is_multicast() } else { self.lid >= FIRST_MULTICAST_LID }
+        if self.global {
+            self.destination.is_multicast()
+        } else {
+            MULTICAST_LIDS.contains(&self.lid)
+        }
     }
 
     /// The address vector that [`Ports::path`] turns into this path.
@@ -74,7 +76,7 @@ impl Ports {
             lid: if ethernet { 0 } else { attr.dlid },
             global,
             interface: source.interface,
-            flow_label: grh.flow_label & FLOW_LABEL_MASK,
+            flow_label: grh.flow_label & LABEL_MASK,
             traffic_class: grh.traffic_class,
             hop_limit: grh.hop_limit,
             service_level: attr.sl & 0xf,

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use super::{PACKET_LIFETIME, default_gid, pkey_index};
 use crate::backend::{Address, PortCaps, PortSpace};
 use crate::soft::link::owner::digest;
-use crate::soft::port::{Port, Ports};
+use crate::soft::port::{MULTICAST_LIDS, Port, Ports};
 use crate::sys::random::Random;
 use crate::sys::{Errno, Result};
 use crate::wire::Gid;
@@ -19,8 +19,6 @@ pub const BROADCAST_QKEY: u32 = 0x0b1b;
 
 /// `IBV_RATE_100_GBPS`.
 const RATE: u8 = 16;
-const FIRST_MLID: u16 = 0xc000;
-const MLIDS: u64 = 0x3fff;
 const LINK_LOCAL_SCOPE: u8 = 2;
 /// The signature of an MGID that the administrator chose (InfiniBand volume 1, section 15.2.5.17.2).
 const ASSIGNED: [u8; 2] = [0xa0, 0x1b];
@@ -56,7 +54,7 @@ pub fn join(ports: &Ports, random: &mut Random, wanted: MemberRecord) -> Result<
     };
     Ok(MemberRecord {
         mgid,
-        mlid: FIRST_MLID + (digest(mgid) % MLIDS) as u16,
+        mlid: MULTICAST_LIDS.start + (digest(mgid) % MULTICAST_LIDS.len() as u64) as u16,
         mtu_selector: EXACTLY,
         mtu: port.mtu as u8,
         rate_selector: EXACTLY,

@@ -8,8 +8,8 @@ use super::limits::{MAX_AH, MAX_GROUP_MEMBERS, MAX_GROUPS};
 use super::*;
 use crate::backend::PortCaps;
 use crate::backend::verbs::*;
-use crate::proto::work::{Ending, Queues};
-use crate::soft::port::{Ports, mtu_bytes};
+use crate::proto::work::{Ending, Extra, Queues};
+use crate::soft::port::{MULTICAST_LIDS, Ports, mtu_bytes};
 use crate::sys::Result;
 
 /// The room that every datagram receive keeps for the global route header.
@@ -87,7 +87,7 @@ impl Verbs {
 
     /// Delivers a datagram to its QP, or to every QP of its group. What cannot be is dropped.
     pub fn receive_datagram(&mut self, datagram: &Datagram, payload: &[u8]) {
-        let Self { qps, shared, groups, numbers: _, ahs: _ } = self;
+        let Self { qps, shared, groups, .. } = self;
         if datagram.destination_qpn == MULTICAST_QPN {
             for &key in
                 groups.get(&(datagram.path.port.device, datagram.path.source)).into_iter().flatten()
@@ -114,7 +114,7 @@ impl Verbs {
         }
         if kind != QpKind::Ud
             || !group.is_multicast()
-            || (needs_lid && !(0xc000..0xffff).contains(&lid))
+            || (needs_lid && !MULTICAST_LIDS.contains(&lid))
         {
             return Err(Errno::INVAL);
         }
@@ -202,8 +202,7 @@ fn completion_level(path: &Path) -> u8 {
 /// The network header as it arrived: a GRH, an IPv6 header, or an IPv4 header in the last 20 bytes.
 fn route_header(datagram: &Datagram, payload_len: usize) -> [u8; GRH_LEN] {
     let path = &datagram.path;
-    let immediate_len =
-        if datagram.ending.extra == crate::proto::work::Extra::None { 0 } else { 4 };
+    let immediate_len = if datagram.ending.extra == Extra::None { 0 } else { 4 };
     let on_ip = path.lid == 0;
     let following = TRANSPORT_LEN
         + immediate_len

@@ -8,6 +8,7 @@ use crate::proto::work::{Ending, Extra, Failure, Piece, Remote};
 use crate::soft::port::{Path, PortId, Ports};
 use crate::soft::verbs::Datagram;
 use crate::wire::Gid;
+use crate::wire::roce::entropy::LABEL_MASK;
 
 /// The version of the ring's layout and records. Processes share rings only if theirs are equal.
 pub const VERSION: u32 = 1;
@@ -217,7 +218,7 @@ impl Envelope {
             lid: self.source_lid,
             global: self.global != 0,
             interface: holder.map_or(self.interface, |interface| interface.index),
-            flow_label: self.flow_label & 0xf_ffff,
+            flow_label: self.flow_label & LABEL_MASK,
             traffic_class: self.traffic_class,
             hop_limit: self.hop_limit,
             service_level: self.service_level & 0xf,
