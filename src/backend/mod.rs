@@ -68,13 +68,8 @@ pub trait Backend: Send + Sync {
 
     fn resolve_route(&self, id: Id, timeout_ms: i32) -> Result<()>;
 
-    /// The id's addresses, device and paths, as far as they are known.
-    fn query(&self, id: Id) -> Result<Route>;
-
-    /// At least those `parts` of [`Backend::query`], for a back end where each has a price.
-    fn query_parts(&self, id: Id, _parts: Parts) -> Result<Route> {
-        self.query(id)
-    }
+    /// The id's addresses, device and paths, as far as they are known: at least those `parts`.
+    fn query(&self, id: Id, parts: Parts) -> Result<Route>;
 
     /// Asks the subnet administrator where a service is. `ADDRINFO_RESOLVED` or `_ERROR` follows.
     fn resolve_service(&self, _id: Id, _service: Service<'_>) -> Result<()> {

@@ -6,12 +6,11 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, eventfd};
 use smallvec::SmallVec;
 
 use super::event_name;
 use crate::sys::lock::Mutex;
-use crate::sys::{Fd, wait};
+use crate::sys::{Bell, wait};
 
 /// A wait longer than this is most likely a thread waiting for itself.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -35,7 +34,7 @@ struct Ledger {
     total: u32,
     /// One entry for each acknowledged event of a membership that still exists.
     of_groups: Vec<u64>,
-    waiters: Vec<Weak<Fd>>,
+    waiters: Vec<Weak<Bell>>,
 }
 
 impl Ledger {
@@ -62,8 +61,7 @@ impl Acks {
         ledger.total = ledger.total.wrapping_add(1);
         ledger.of_groups.extend(ticket.group);
         for waiter in ledger.waiters.drain(..).filter_map(|waiter| waiter.upgrade()) {
-            // One write cannot overflow the counter.
-            let _ = rustix::io::write(&*waiter, &1u64.to_ne_bytes());
+            waiter.ring();
         }
     }
 
@@ -78,7 +76,7 @@ impl Acks {
         }
         let mut warn_at = Some(Instant::now() + PATIENCE);
         loop {
-            let bell = Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC)).ok().map(Arc::new);
+            let bell = Bell::new().ok().map(Arc::new);
             {
                 let mut ledger = self.0.lock();
                 if ledger.has(reported, group) {

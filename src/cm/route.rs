@@ -92,7 +92,7 @@ impl Locked<'_> {
 
     /// Copies those parts of the back end's route into the public struct.
     pub(super) fn refresh(&mut self, parts: Parts) -> Result<()> {
-        let route = self.id.backend.query_parts(self.name()?, parts)?;
+        let route = self.id.backend.query(self.name()?, parts)?;
         if parts.contains(Parts::GIDS) {
             let link = &mut self.public.route.addr.addr;
             (link.ibaddr.sgid, link.ibaddr.dgid) = (route.sgid.into(), route.dgid.into());

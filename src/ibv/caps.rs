@@ -2,7 +2,7 @@
 
 use super::provider::Object;
 use super::shape::{Code, Shape};
-use super::{dispatch, inline};
+use super::{derived, dispatch, inline};
 use crate::backend::PortCaps;
 use crate::backend::verbs::*;
 use crate::sys::Result;
@@ -59,9 +59,8 @@ unsafe fn infiniband(context: *mut ibv_context) -> Result<PortCaps> {
 /// The versions of RoCE are those in the GID table. With an empty table, version 2 is assumed.
 unsafe fn roce(context: *mut ibv_context, port: u8, gids: i32) -> PortCaps {
     let versions = (0..gids.unsigned_abs().min(FIRST_GIDS)).filter_map(|index| {
-        let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
         // SAFETY: the context is open.
-        unsafe { dispatch::query_gid_ex(context, port.into(), index, &mut entry, 0, size) }.ok()?;
+        let entry = unsafe { derived::gid_entry(context, port, index) }.ok()?;
         Some(match entry.gid_type {
             IBV_GID_TYPE_ROCE_V2 => PortCaps::PROT_ROCE_UDP_ENCAP,
             _ => PortCaps::PROT_ROCE,

@@ -4,7 +4,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use super::reply::ReturnPath;
+use super::return_path::ReturnPath;
 use super::{dispatch, inline, neighbour, provider};
 use crate::backend::verbs::*;
 use crate::sys::boundary::{code, guard, pointer, status, value};

@@ -1,4 +1,4 @@
-//! The verbs that `<infiniband/verbs.h>` defines inline, which reach a device through its context.
+//! The inline verbs of `<infiniband/verbs.h>` that we use. They reach a device through its context.
 
 use std::ffi::c_int;
 use std::mem::offset_of;
@@ -75,14 +75,6 @@ verbs! {
         Code::read(operation!(qp, post_recv)(qp, wr, bad))
     }
 
-    fn post_srq_recv(
-        srq: *mut ibv_srq,
-        wr: *mut ibv_recv_wr,
-        bad: *mut *mut ibv_recv_wr,
-    ) -> Result<()> {
-        Code::read(operation!(srq, post_srq_recv)(srq, wr, bad))
-    }
-
     fn query_port(context: *mut ibv_context, port: u8, attr: *mut ibv_port_attr) -> Result<()> {
         *attr.as_mut().ok_or(Errno::INVAL)? = ibv_port_attr::default();
         match extension!(context, query_port) {
@@ -111,11 +103,6 @@ verbs! {
             return dispatch::create_srq((*attr).pd, attr.cast());
         }
         Pointer::read(extension!(context, create_srq_ex).ok_or(Errno::OPNOTSUPP)?(context, attr))
-    }
-
-    fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> Result<()> {
-        let get = extension!(field!(srq.context)?, get_srq_num).ok_or(Errno::OPNOTSUPP)?;
-        Code::read(get(srq, number))
     }
 
     fn open_xrcd(context: *mut ibv_context, attr: *mut ibv_xrcd_init_attr) -> Result<*mut ibv_xrcd> {

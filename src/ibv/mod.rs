@@ -13,7 +13,7 @@ mod inline;
 pub(crate) mod list;
 mod neighbour;
 mod provider;
-mod reply;
+mod return_path;
 pub mod shape;
 pub mod sysfs;
 pub mod system;
@@ -25,7 +25,7 @@ pub use choice::{Choice, choice, free_device_list, get_device_list, kernel_devic
 pub use derived::gid_entry;
 pub use dispatch::*;
 pub use inline::{
-    close_xrcd, create_qp_ex, create_srq_ex, get_srq_num, open_xrcd, poll_cq, post_recv, post_send,
-    post_srq_recv, query_port, req_notify_cq,
+    close_xrcd, create_qp_ex, create_srq_ex, open_xrcd, poll_cq, post_recv, post_send, query_port,
+    req_notify_cq,
 };
 pub use provider::{Foreign, Provider, SystemBuffer, device_name};

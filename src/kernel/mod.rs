@@ -227,11 +227,7 @@ impl Backend for Kernel {
         self.tell(id, Op::ResolveRoute, Plain { id: number(id), value: timeout_ms as u32 })
     }
 
-    fn query(&self, id: Id) -> Result<Route> {
-        self.query_parts(id, Parts::all())
-    }
-
-    fn query_parts(&self, id: Id, parts: Parts) -> Result<Route> {
+    fn query(&self, id: Id, parts: Parts) -> Result<Route> {
         match self.query_by_topic(id, parts) {
             // That is how a kernel refuses a command that it does not have.
             Err(Errno::INVAL | Errno::NOSYS) => self

@@ -10,9 +10,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{FileType, Mode, OFlags};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
-use crate::sys::{self, Errno, Result};
+use crate::sys::{Errno, Result, netlink};
 
 const NODE: &str = "dev/infiniband/rdma_cm";
 const SYSFS: &str = "sys/class/misc/rdma_cm";
@@ -22,7 +21,7 @@ const ABI_VERSION: &str = "4";
 const UDEV_PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn open() -> Result<OwnedFd> {
-    open_under(Path::new("/"), load_module).inspect_err(|errno| {
+    open_under(Path::new("/"), || netlink::request_rdma_cm().is_ok()).inspect_err(|errno| {
         if !matches!(*errno, Errno::MFILE | Errno::NFILE) {
             log::warn!("cannot open /{NODE}: {errno}");
         }
@@ -77,32 +76,4 @@ pub fn check_abi_version() -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-/// Asks about the node over RDMA netlink, which makes the kernel load `rdma_ucm`.
-fn load_module() -> bool {
-    const GET_CHARDEV: u16 = 5 << 10 | 15;
-    const CHARDEV_TYPE: u16 = 69;
-    const NAME: &[u8; 8] = b"rdma_cm\0";
-    let request = [
-        &28u32.to_ne_bytes()[..],
-        &GET_CHARDEV.to_ne_bytes(),
-        &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
-        &[0; 8],
-        &12u16.to_ne_bytes(),
-        &CHARDEV_TYPE.to_ne_bytes(),
-        NAME,
-    ]
-    .concat();
-    let ask = || {
-        let (family, kind) = (AddressFamily::NETLINK, SocketType::RAW);
-        let socket = sys::Fd::open(|| {
-            net::socket_with(family, kind, SocketFlags::CLOEXEC, Some(netlink::RDMA))
-        })?;
-        net::send(&socket, &request, SendFlags::empty())?;
-        let mut reply = [0; 256];
-        net::recv(&socket, &mut reply, RecvFlags::DONTWAIT)?;
-        Ok::<_, Errno>(reply[4..6] == GET_CHARDEV.to_ne_bytes())
-    };
-    ask() == Ok(true)
 }

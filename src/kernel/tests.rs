@@ -32,7 +32,7 @@ fn addresses(guid: u64, device_index: u32, port_num: u8) -> replies::Addresses {
 }
 
 fn attachment(write: fn(RawFd, &[u8]) -> Result<usize>) -> Option<Attachment> {
-    Kernel { write }.query_parts(ID, Parts::ADDRESSES).unwrap().attachment
+    Kernel { write }.query(ID, Parts::ADDRESSES).unwrap().attachment
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn a_kernel_without_af_ib_serves_ip_addresses() {
     assert_eq!(kernel.bind(ID, &ip), Ok(()));
     assert_eq!(kernel.resolve_addr(ID, Some(&ip), &ip, 1), Ok(()));
     assert!(kernel.join(ID, 1, &ip, false).is_ok());
-    assert_eq!(kernel.query(ID).unwrap().paths[0].hop_limit, 64);
+    assert_eq!(kernel.query(ID, Parts::all()).unwrap().paths[0].hop_limit, 64);
     assert_eq!(kernel.bind(ID, &Address::Ib(IbAddress::default())), Err(Errno::INVAL));
     assert_eq!(kernel.join(ID, 1, &ip, true), Err(Errno::INVAL));
 }

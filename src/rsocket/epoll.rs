@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -14,15 +14,14 @@ use std::time::Duration;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event, pollfd};
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::poll::Deadline;
 use super::socket::Socket;
 use super::table::{self, Entry};
-use super::watch::{Ready, Watcher, ring};
+use super::watch::{Ready, Watcher};
 use crate::cm::require;
 use crate::sys::lock::Mutex;
-use crate::sys::{Errno, Fd, Result, last_errno, wait};
+use crate::sys::{Bell, Errno, Fd, Result, last_errno, wait};
 
 /// Its locks are taken in this order: `members`, a socket's, the list's.
 pub struct Set {
@@ -44,7 +43,7 @@ struct Members {
 struct List {
     queue: Mutex<VecDeque<Weak<Member>>>,
     /// Readable unless the queue is empty.
-    bell: Fd,
+    bell: Bell,
 }
 
 /// One registration. A change makes a new one.
@@ -63,7 +62,7 @@ impl Watcher for Member {
         if !self.listed.swap(true, Relaxed) {
             let mut queue = self.list.queue.lock();
             if queue.is_empty() {
-                ring(&self.list.bell);
+                self.list.bell.ring();
             }
             queue.push_back(self.this.clone());
         }
@@ -75,7 +74,7 @@ impl List {
         let mut queue = self.queue.lock();
         let member = queue.pop_front()?;
         if queue.is_empty() {
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+            self.bell.answer();
         }
         Some(member)
     }
@@ -91,8 +90,8 @@ impl Set {
     pub fn create() -> Result<RawFd> {
         let instance = || Fd::open(|| epoll::create(CreateFlags::CLOEXEC));
         let (whole, ordinary) = (instance()?, instance()?);
-        let bell = Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?;
-        for part in [&ordinary, &bell] {
+        let bell = Bell::new()?;
+        for part in [ordinary.as_fd(), bell.as_fd()] {
             epoll::add(&whole, part, EventData::new_u64(0), EventFlags::IN)?;
         }
         let (fd, list) = (whole.as_raw_fd(), Arc::new(List { queue: Mutex::default(), bell }));

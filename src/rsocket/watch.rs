@@ -5,11 +5,9 @@
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Weak};
 
-use rustix::event::{EventfdFlags, eventfd};
-
 use crate::sys::fork::PerProcess;
 use crate::sys::lock::Mutex;
-use crate::sys::{Fd, Result, wait};
+use crate::sys::{Bell, Errno, Result};
 
 bitflags::bitflags! {
     /// The bits of poll(2), which epoll(7) shares.
@@ -77,19 +75,18 @@ impl Watchers {
 
 /// A thread's means of sleeping through one call. It may be woken for nothing.
 ///
-/// Each has a descriptor to itself, so that no thread can take another's wake-up. Sleeping is a
-/// `read`, which honours `SA_RESTART`.
-pub struct Sleeper(Option<Fd>);
+/// Each has a bell to itself, so that no thread can take another's wake-up.
+pub struct Sleeper(Option<Bell>);
 
-fn spares() -> &'static Mutex<Vec<Fd>> {
-    static SPARES: PerProcess<Mutex<Vec<Fd>>> = PerProcess::new();
+fn spares() -> &'static Mutex<Vec<Bell>> {
+    static SPARES: PerProcess<Mutex<Vec<Bell>>> = PerProcess::new();
     SPARES.get_or_init(Mutex::default)
 }
 
 impl Sleeper {
     pub fn new() -> Result<Arc<Self>> {
         let spare = spares().lock().pop();
-        let bell = spare.map_or_else(|| Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC)), Ok)?;
+        let bell = spare.map_or_else(Bell::new, Ok)?;
         Ok(Arc::new(Self(Some(bell))))
     }
 
@@ -99,13 +96,13 @@ impl Sleeper {
     }
 
     pub async fn sleep(&self) -> Result<()> {
-        wait::read(self.fd(), &mut [0; 8]).await.map(drop)
+        self.0.as_ref().ok_or(Errno::BADF)?.wait().await
     }
 }
 
 impl Watcher for Sleeper {
     fn wake(&self) {
-        self.0.iter().for_each(ring);
+        self.0.iter().for_each(Bell::ring);
     }
 }
 
@@ -113,10 +110,4 @@ impl Drop for Sleeper {
     fn drop(&mut self) {
         spares().lock().extend(self.0.take());
     }
-}
-
-/// Makes an eventfd readable.
-pub fn ring(bell: &Fd) {
-    // Its count cannot overflow in anyone's lifetime.
-    let _ = rustix::io::write(bell, &1u64.to_ne_bytes());
 }

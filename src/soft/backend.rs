@@ -8,7 +8,7 @@ use super::manager::{Context, IdKey, Manager};
 use super::progress;
 use crate::backend::verbs::{ibv_qp_attr, ibv_qp_type};
 use crate::backend::{
-    Address, Backend, ConnParam, Ece, Event, Id, Membership, PortSpace, Route, Waiting,
+    Address, Backend, ConnParam, Ece, Event, Id, Membership, Parts, PortSpace, Route, Waiting,
 };
 use crate::sys::{Errno, Result, wait};
 
@@ -127,7 +127,7 @@ impl Backend for Soft {
         with_id(id, |manager, cx, key| manager.resolve_route(cx, key, timeout_ms))
     }
 
-    fn query(&self, id: Id) -> Result<Route> {
+    fn query(&self, id: Id, _: Parts) -> Result<Route> {
         with_id(id, |manager, cx, key| Ok(manager.query(&cx.base.ports, key)))
     }
 

@@ -3,6 +3,7 @@
 //! Code that the data path can reach calls the kernel through `rustix`, never through libc or
 //! `std::net`: raw system calls are not cancellation points and leave `errno` alone.
 
+mod bell;
 pub mod boundary;
 mod counter;
 mod fd;
@@ -20,6 +21,7 @@ pub mod udp;
 pub mod unix;
 pub mod wait;
 
+pub use bell::Bell;
 pub use counter::Counter;
 pub use fd::Fd;
 pub use rustix::io::Errno;

@@ -1,4 +1,4 @@
-//! The host's interfaces, addresses and routes, asked of the kernel through rtnetlink.
+//! Questions for the kernel through netlink: the host's interfaces, addresses and routes.
 
 #![forbid(unsafe_code)]
 
@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use super::{Errno, Fd, Result};
 
@@ -69,9 +69,10 @@ pub struct News {
     pub failovers: Vec<u32>,
 }
 
-fn open() -> Result<Fd> {
+/// With no protocol it is rtnetlink.
+fn open(protocol: Option<Protocol>) -> Result<Fd> {
     Fd::open(|| {
-        net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)
+        net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)
     })
 }
 
@@ -89,7 +90,7 @@ impl Monitor {
             libc::RTNLGRP_IPV6_ROUTE,
             libc::RTNLGRP_IPV6_RULE,
         ];
-        let socket = open()?;
+        let socket = open(None)?;
         net::bind(
             &socket,
             &SocketAddrNetlink::new(0, groups.iter().map(|group| 1 << (group - 1)).sum()),
@@ -132,7 +133,7 @@ pub struct Netlink(Fd);
 
 impl Netlink {
     pub fn new() -> Result<Self> {
-        open().map(Self)
+        open(None).map(Self)
     }
 
     pub fn interfaces(&self) -> Result<Vec<Interface>> {
@@ -191,21 +192,35 @@ impl Netlink {
         routes.first().copied().ok_or(Errno::NETUNREACH)
     }
 
-    /// Linux 5.0 is the first to answer this.
     pub fn neighbour(&self, interface: u32, ip: IpAddr) -> Result<Neighbour> {
+        Ok(match self.ask_of_neighbour(interface, ip, |body| short(body.get(8..)?))? {
+            None | Some(libc::NUD_NONE | libc::NUD_FAILED) => Neighbour::Unknown,
+            Some(libc::NUD_INCOMPLETE) => Neighbour::Asked,
+            Some(_) => Neighbour::Known,
+        })
+    }
+
+    pub fn neighbour_mac(&self, interface: u32, ip: IpAddr) -> Result<Option<[u8; 6]>> {
+        self.ask_of_neighbour(interface, ip, |body| {
+            attribute(body, NEIGHBOUR_LEN, libc::NDA_LLADDR)?.try_into().ok()
+        })
+    }
+
+    /// Linux 5.0 is the first to answer this.
+    fn ask_of_neighbour<T>(
+        &self,
+        interface: u32,
+        ip: IpAddr,
+        parse: impl Fn(&[u8]) -> Option<T>,
+    ) -> Result<Option<T>> {
         let mut request = vec![0; NEIGHBOUR_LEN];
         request[0] = if ip.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
         request[4..8].copy_from_slice(&interface.to_ne_bytes());
         push_attribute(&mut request, libc::NDA_DST, &octets(ip));
-        let states = match self.ask(libc::RTM_GETNEIGH, 0, &request, |body| short(body.get(8..)?)) {
-            Err(Errno::NOENT) => Vec::new(),
-            states => states?,
-        };
-        Ok(match states.first() {
-            None | Some(&(libc::NUD_NONE | libc::NUD_FAILED)) => Neighbour::Unknown,
-            Some(&libc::NUD_INCOMPLETE) => Neighbour::Asked,
-            Some(_) => Neighbour::Known,
-        })
+        match self.ask(libc::RTM_GETNEIGH, 0, &request, parse) {
+            Err(Errno::NOENT) => Ok(None),
+            answers => Ok(answers?.into_iter().next()),
+        }
     }
 
     fn ask<T>(
@@ -246,6 +261,15 @@ impl Netlink {
             }
         }
     }
+}
+
+/// Asks RDMA netlink about the device node of `rdma_cm`, which makes the kernel load its module.
+pub fn request_rdma_cm() -> Result<()> {
+    const GET_CHARDEV: u16 = 5 << 10 | 15;
+    const CHARDEV_TYPE: u16 = 69;
+    let mut request = Vec::new();
+    push_attribute(&mut request, CHARDEV_TYPE, b"rdma_cm\0");
+    Netlink(open(Some(net::netlink::RDMA))?).ask(GET_CHARDEV, 0, &request, |_| Some(())).map(drop)
 }
 
 /// The kind and body of each message in a datagram.
