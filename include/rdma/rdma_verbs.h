@@ -52,7 +52,7 @@ static inline int rdma_seterrno(int error)
 /* The wirecm_* functions serve the others, and are not part of the interface. */
 
 static inline struct ibv_mr *wirecm_register(struct rdma_cm_id *id, void *addr, size_t length,
-                                             int remote_access)
+                                             unsigned int remote_access)
 {
     return ibv_reg_mr(id->pd, addr, length, IBV_ACCESS_LOCAL_WRITE | remote_access);
 }
