@@ -139,7 +139,7 @@ SCENARIO(signal_interrupts_the_wait, ANY)
 {
 	struct background waiter;
 	interrupt_a_waiter(&waiter, 0);
-	show_call("get event", &waiter, WAIT_MS);
+	show_interrupted("get event", &waiter);
 }
 
 SCENARIO(restarting_signal_does_not, ANY)

@@ -124,11 +124,7 @@ SCENARIO(signal_during_a_receive, ANY)
 	join_sockets(NULL);
 	MUST(!sigaction(SIGUSR1, &(struct sigaction){.sa_handler = do_nothing}, NULL));
 	start_call(&call, receive_far);
-	/* One that comes between two of the library's waits interrupts nothing. */
-	do
-		pthread_kill(call.thread, SIGUSR1);
-	while (!ended_within(&call, 100));
-	show_result("interrupted", call.result);
+	show_interrupted("interrupted", &call);
 
 	MUST(!sigaction(SIGUSR1, &(struct sigaction){.sa_handler = do_nothing, .sa_flags = SA_RESTART}, NULL));
 	start_call(&call, receive_far);

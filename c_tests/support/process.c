@@ -20,7 +20,7 @@ static bool is_busy(pid_t tid)
 	FILE *stat = fopen(path, "r");
 	if (!stat)
 		return false;
-	bool busy = fscanf(stat, "%*d (%*[^)]) %c", &state) == 1 && state == 'R';
+	bool busy = fscanf(stat, "%*d (%*[^)]) %c", &state) == 1 && (state == 'R' || state == 'D');
 	fclose(stat);
 	return busy;
 }
@@ -146,4 +146,17 @@ void show_call(const char *label, struct background *b, int ms)
 		show_result(label, b->result);
 	else
 		printf("%s: blocked\n", label);
+}
+
+void show_interrupted(const char *label, struct background *b)
+{
+	/* A signal that comes before the call sleeps, or between two of its waits, interrupts nothing. */
+	for (long end = now_ms() + WAIT_MS; now_ms() < end;) {
+		pthread_kill(b->thread, SIGUSR1);
+		if (ended_within(b, 100)) {
+			show_result(label, b->result);
+			return;
+		}
+	}
+	show_call(label, b, 0);
 }

@@ -30,3 +30,5 @@ void start_call(struct background *b, int (*call)(void));
 bool ended_within(struct background *b, int ms);
 /* Prints the call's result, or that it is still blocked. */
 void show_call(const char *label, struct background *b, int ms);
+/* The same, after sending its thread SIGUSR1 until the call ends. */
+void show_interrupted(const char *label, struct background *b);

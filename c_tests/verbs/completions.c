@@ -98,8 +98,7 @@ SCENARIO(waiting_for_a_cq_event, ANY)
 	MUST(!ibv_req_notify_cq(server.cq, 0));
 	MUST(!sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore}, NULL));
 	start_call(&waiter, wait_for_cq_event);
-	MUST(!pthread_kill(waiter.thread, SIGUSR1));
-	show_call("signalled", &waiter, WAIT_MS);
+	show_interrupted("signalled", &waiter);
 	start_call(&waiter, wait_for_cq_event);
 	MUST(!pthread_cancel(waiter.thread) && !pthread_join(waiter.thread, &result));
 	fact("cancelled", result == PTHREAD_CANCELED);
