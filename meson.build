@@ -7,7 +7,6 @@ project(
   default_options: ['buildtype=release', 'c_std=gnu11', 'warning_level=2'],
 )
 
-fs = import('fs')
 cc = meson.get_compiler('c')
 system_verbs = dependency('libibverbs')
 verbs_headers = system_verbs.partial_dependency(compile_args: true, includes: true)
@@ -84,7 +83,5 @@ subdir('pkgconfig')
 
 if get_option('tests')
   subdir('c_tests/abi')
-  if fs.exists('c_tests/meson.build')
-    subdir('c_tests')
-  endif
+  subdir('c_tests')
 endif
