@@ -202,3 +202,17 @@ SCENARIO(keepalive_finds_a_silent_peer, IB_CM | BUILT_IN)
 	show_poll("with", far, POLLIN, 3 * WAIT_MS);
 	SHOW_STATUS("its error", option(far, SOL_SOCKET, SO_ERROR));
 }
+
+SCENARIO(echo_with_the_header_that_was_received, ANY)
+{
+	char text[5];
+	struct sockaddr_storage peer;
+	struct iovec part = {text, sizeof text};
+	struct msghdr msg = {.msg_name = &peer, .msg_namelen = sizeof peer, .msg_iov = &part, .msg_iovlen = 1};
+	join_sockets(NULL);
+	send_text(near, "hello");
+	MUST(rrecvmsg(far, &msg, MSG_WAITALL) == sizeof text && msg.msg_namelen);
+	MUST(rsendmsg(far, &msg, 0) == sizeof text);
+	MUST(rrecv(near, text, sizeof text, MSG_WAITALL) == sizeof text);
+	printf("echo: %.5s\n", text);
+}

@@ -232,6 +232,10 @@ impl Socket {
         })
     }
 
+    pub fn is_stream(&self) -> bool {
+        self.with(|state| matches!(state.kind, Kind::Stream(_)))
+    }
+
     fn is_patient(&self, flags: c_int) -> bool {
         flags & libc::MSG_DONTWAIT == 0 && self.with(|state| state.options.blocks())
     }

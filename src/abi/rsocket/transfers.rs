@@ -142,7 +142,7 @@ pub unsafe extern "C-unwind" fn rsendto(
     }))
 }
 
-/// As sendmsg(2). There are no control messages.
+/// As sendmsg(2). There are no control messages, and a stream ignores the address.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn rsendmsg(
     socket: c_int,
@@ -154,7 +154,8 @@ pub unsafe extern "C-unwind" fn rsendmsg(
         unsafe {
             let msg = msg.as_ref().ok_or(Errno::FAULT)?;
             without_control(msg)?;
-            let to = (msg.msg_name.cast_const().cast(), msg.msg_namelen);
+            let named = !msg.msg_name.is_null() && !rsocket::socket(socket)?.is_stream();
+            let to = (msg.msg_name.cast_const().cast(), if named { msg.msg_namelen } else { 0 });
             send(socket, parts(msg.msg_iov, msg.msg_iovlen)?, flags, to).await
         }
     }))
