@@ -17,6 +17,7 @@ mod memory;
 mod options;
 mod poll;
 mod queue;
+mod route;
 mod service;
 mod socket;
 mod stream;

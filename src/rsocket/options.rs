@@ -8,13 +8,13 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::config::{self, Sizes};
-use super::queue::mtu_bytes;
 use super::socket::{Kind, Socket, State};
 use super::stream::Stream;
 use crate::backend::PackedPath;
 use crate::backend::cma::rdma_id_option::*;
 use crate::backend::rsocket::SOL_RDMA;
 use crate::backend::rsocket::rdma_socket_option::*;
+use crate::backend::verbs::mtu_bytes;
 use crate::cm::require;
 use crate::sys::{Errno, Result};
 use crate::wire::rsocket::stream::MappingCount;
@@ -26,7 +26,7 @@ const MAPPINGS: c_int = RDMA_IOMAPSIZE as c_int;
 const ROUTE: c_int = RDMA_ROUTE as c_int;
 
 /// What `TCP_MAXSEG` says where there is no path to ask.
-const SEGMENT_WITHOUT_PATH: usize = 2048;
+const SEGMENT_WITHOUT_PATH: u32 = 2048;
 
 #[derive(Clone, Default)]
 pub struct Options {

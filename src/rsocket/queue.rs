@@ -1,4 +1,4 @@
-//! A socket's QP, with one CQ for both directions, and the address handles that it sends to.
+//! A socket's QP, with one CQ for both directions.
 
 use std::ffi::c_int;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -9,13 +9,11 @@ use rustix::fs::{OFlags, fcntl_setfl};
 
 use super::id::Id;
 use super::memory::Piece;
-use crate::backend::PortCaps;
-use crate::backend::cma::RDMA_UDP_QKEY;
+use super::route::Route;
 use crate::backend::verbs::*;
-use crate::cm::{CmId, Device};
+use crate::cm::CmId;
 use crate::ibv;
-use crate::sys::{Errno, Result};
-use crate::wire::Gid;
+use crate::sys::Result;
 use crate::wire::rsocket::stream::Region;
 
 /// The `wr_id` of every send. That of a receive is its buffer's number.
@@ -144,8 +142,8 @@ impl Queue {
                 if immediate.is_some() { IBV_WR_RDMA_WRITE_WITH_IMM } else { IBV_WR_RDMA_WRITE }
             }
             Operation::Send => IBV_WR_SEND,
-            Operation::SendTo(&Route { ah, qp_num, .. }) => {
-                wr.wr.ud = ibv_send_ud { ah, remote_qpn: qp_num, remote_qkey: RDMA_UDP_QKEY };
+            Operation::SendTo(route) => {
+                wr.wr.ud = route.destination();
                 IBV_WR_SEND
             }
         };
@@ -166,78 +164,6 @@ impl Drop for Queue {
         // SAFETY: they are NULL or ours, and every event has been acknowledged.
         let _ = unsafe { (ibv::destroy_cq(self.cq), ibv::destroy_comp_channel(self.channel)) };
     }
-}
-
-/// The way to a UD QP.
-pub struct Route {
-    ah: *mut ibv_ah,
-    qp_num: u32,
-    mtu: usize,
-    _owner_of_the_pd: Arc<Device>,
-}
-
-// SAFETY: verbs objects belong to no thread.
-unsafe impl Send for Route {}
-// SAFETY: nothing changes it.
-unsafe impl Sync for Route {}
-
-impl Route {
-    /// Follows the path that `id` has resolved.
-    pub fn new(id: &Id, qp_num: u32) -> Result<Self> {
-        let (device, path) =
-            id.device()?.zip(id.paths()?.into_iter().next()).ok_or(Errno::HOSTUNREACH)?;
-        let (context, port_num) = (device.context(), id.inspect(|id| id.port_num)?);
-        let mut port = ibv_port_attr::default();
-        // SAFETY: the device is open.
-        unsafe { ibv::query_port(context, port_num, &mut port) }?;
-        let mut attr = ibv_ah_attr {
-            dlid: u16::from_be(path.dlid),
-            sl: path.sl,
-            src_path_bits: u16::from_be(path.slid) as u8 & !(u8::MAX << port.lmc.min(7)),
-            static_rate: path.rate,
-            port_num,
-            ..Default::default()
-        };
-        if path.hop_limit > 1 || id.caps()?.contains(PortCaps::ETH_AH) {
-            attr.is_global = 1;
-            attr.grh = ibv_global_route {
-                dgid: path.dgid,
-                flow_label: u32::from_be(path.flow_label),
-                sgid_index: gid_index(&device, (port_num, &port), path.sgid.into())?,
-                hop_limit: path.hop_limit,
-                traffic_class: path.traffic_class,
-            };
-        }
-        // SAFETY: the device keeps its PD.
-        let ah = unsafe { ibv::create_ah(device.default_pd()?, &mut attr) }?;
-        let mtu = mtu_bytes(u32::from(path.mtu).min(port.active_mtu));
-        Ok(Self { ah, qp_num, mtu, _owner_of_the_pd: device })
-    }
-
-    pub fn mtu(&self) -> usize {
-        self.mtu
-    }
-}
-
-impl Drop for Route {
-    fn drop(&mut self) {
-        // SAFETY: this is its only owner.
-        let _ = unsafe { ibv::destroy_ah(self.ah) };
-    }
-}
-
-pub fn mtu_bytes(code: u32) -> usize {
-    128 << code.clamp(IBV_MTU_256, IBV_MTU_4096)
-}
-
-/// Where a port has the GID, for RoCE v2 if it has it for v1 too.
-fn gid_index(device: &Device, (number, port): (u8, &ibv_port_attr), gid: Gid) -> Result<u8> {
-    let entries = (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(|index| {
-        // SAFETY: the device is open.
-        let entry = unsafe { ibv::gid_entry(device.context(), number, index.into()) }.ok()?;
-        (Gid::from(entry.gid) == gid).then_some((entry.gid_type != IBV_GID_TYPE_ROCE_V2, index))
-    });
-    entries.min().map(|(_, index)| index).ok_or(Errno::ADDRNOTAVAIL)
 }
 
 /// For the descriptor of a channel that the caller owns.

@@ -17,6 +17,11 @@ pub use work::*;
 
 pub type ibv_qp_type = u32;
 
+/// The bytes in a packet's payload at one of `IBV_MTU_*`.
+pub fn mtu_bytes(mtu: u32) -> u32 {
+    128 << mtu.min(IBV_MTU_4096)
+}
+
 /// Gives each struct the all-zero value that C code starts from.
 macro_rules! zeroed_default {
     ($($name:ty),* $(,)?) => {$(

@@ -77,11 +77,6 @@ pub fn protocol(caps: PortCaps) -> &'static str {
     protocols.iter().find(|(bit, _)| caps.contains(*bit)).map_or("other", |&(_, name)| name)
 }
 
-/// The bytes of an `enum ibv_mtu`.
-pub fn mtu_bytes(mtu: u32) -> u32 {
-    128 << mtu.min(IBV_MTU_4096)
-}
-
 pub fn interface_name(index: u32) -> Option<String> {
     let mut name = [0_u8; libc::IF_NAMESIZE];
     // SAFETY: the buffer has the size that the function asks for.

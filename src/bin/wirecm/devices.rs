@@ -3,7 +3,9 @@
 use std::fmt;
 
 use serde::Serialize;
-use wirecm::backend::verbs::{IBV_GID_TYPE_ROCE_V1, IBV_GID_TYPE_ROCE_V2, ibv_gid_entry};
+use wirecm::backend::verbs::{
+    IBV_GID_TYPE_ROCE_V1, IBV_GID_TYPE_ROCE_V2, ibv_gid_entry, mtu_bytes,
+};
 use wirecm::ibv::{self, Choice, words};
 use wirecm::sys;
 use wirecm::wire::Gid;
@@ -76,7 +78,7 @@ fn port(device: Device, number: u8) -> sys::Result<Port> {
         number,
         protocol: device::protocol(caps),
         state: device::text(words::port_state(attr.state.cast_signed())),
-        mtu: device::mtu_bytes(attr.active_mtu),
+        mtu: mtu_bytes(attr.active_mtu),
         lid: attr.lid,
         capabilities: caps.iter_names().map(|(name, _)| name).collect(),
         gids: gids.map(GidEntry::from).collect(),

@@ -14,7 +14,8 @@ use crate::cm::Channel;
 use crate::rsocket::config::Sizes;
 use crate::rsocket::id::Id;
 use crate::rsocket::memory::{Access, Memory};
-use crate::rsocket::queue::{Operation, Queue, Route};
+use crate::rsocket::queue::{Operation, Queue};
+use crate::rsocket::route::Route;
 use crate::sys::{Errno, Result};
 use crate::wire::rsocket::datagram::{BUFFER_LEN, UdHeader};
 

@@ -11,7 +11,7 @@ use super::udp::Udp;
 use crate::backend::{Address, PortSpace, event};
 use crate::cm::{Channel, Event};
 use crate::rsocket::id::{Id, at_once};
-use crate::rsocket::queue::Route;
+use crate::rsocket::route::Route;
 use crate::sys::{Errno, Result};
 
 /// Anyone can send a datagram, so all are forgotten when there are this many, and learned again.

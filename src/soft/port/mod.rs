@@ -16,7 +16,7 @@ pub use path::Path;
 
 use super::reactor::Reactor;
 use crate::backend::PortCaps;
-use crate::backend::verbs::{IBV_MTU_256, IBV_MTU_4096};
+use crate::backend::verbs::{IBV_MTU_256, IBV_MTU_4096, mtu_bytes};
 use crate::settings::{PortKind, PortSpec};
 use crate::sys::netlink::Interface;
 use crate::sys::{Errno, Result};
@@ -86,11 +86,6 @@ pub struct Ports {
     pub host: Host,
     devices: Vec<Device>,
     events: VecDeque<PortEvent>,
-}
-
-/// The bytes in a packet's payload at one of `IBV_MTU_*`.
-pub fn mtu_bytes(mtu: u32) -> u32 {
-    128 << mtu
 }
 
 /// The largest of `IBV_MTU_*` whose RoCE packets fit an IP MTU.

@@ -9,7 +9,7 @@ use super::*;
 use crate::backend::PortCaps;
 use crate::backend::verbs::*;
 use crate::proto::work::{Ending, Extra, Queues};
-use crate::soft::port::{MULTICAST_LIDS, Ports, mtu_bytes};
+use crate::soft::port::{MULTICAST_LIDS, Ports};
 use crate::sys::Result;
 
 /// The room that every datagram receive keeps for the global route header.

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use super::flow::Flow;
+use crate::backend::verbs::mtu_bytes;
 use crate::proto::rc::{Allowance, Requester, RequesterConfig, Responder, ResponderConfig};
 use crate::proto::segment::Framing;
 use crate::proto::{timing, uc};
-use crate::soft::port::mtu_bytes;
 use crate::soft::verbs::{ActiveQp, Attributes, ECE_SELECTIVE_REPEAT, QpKind};
 use crate::wire::roce::{Packet, Service};
 
