@@ -149,7 +149,7 @@ ssize_t rsendto(int socket,
                 socklen_t addrlen);
 
 /**
- * As sendmsg(2). There are no control messages.
+ * As sendmsg(2). There are no control messages, and a stream ignores the address.
  */
 ssize_t rsendmsg(int socket, const struct msghdr *msg, int flags);
 
