@@ -86,8 +86,8 @@ fn bulk_bytes_are_reused_only_once_released() {
 #[test]
 fn a_borrower_that_sees_reused_memory_sees_the_loan_recalled() {
     loom::model(|| {
-        let (medium, lent) = (Medium::default(), Arc::new(AtomicU64::new(1)));
-        let mut writer = Writer::new(medium.clone());
+        let (mut writer, lent) = (Writer::new(Medium::default()), Arc::new(AtomicU64::new(1)));
+        let reader = Reader::new(writer.medium().clone());
         let seal = writer.next_payload_address();
         let fill = |payload: &mut [u8]| {
             payload.fill(7);
@@ -102,7 +102,7 @@ fn a_borrower_that_sees_reused_memory_sees_the_loan_recalled() {
         });
         let copied = lent.load(Relaxed);
         fence(SeqCst);
-        let mut words = medium.slot(0).iter();
+        let mut words = reader.medium().slot(0).iter();
         let seal = words.find(|&word| std::ptr::from_ref(word).addr() as u64 == seal).unwrap();
         assert!(copied == 1 || seal.load(Relaxed) == 0);
         lender.join().unwrap();

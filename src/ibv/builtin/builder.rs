@@ -6,8 +6,9 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
 use super::object::{Qp, array, input, key};
-use super::post::{action, send_with};
+use super::post::action;
 use crate::backend::verbs::*;
+use crate::soft::progress;
 use crate::soft::verbs::{ActiveQp, Payload, QpKind, SendRequest};
 use crate::sys::boundary::{catch, code};
 use crate::sys::{Errno, Result};
@@ -161,7 +162,7 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
             let key = key(qp.cast::<ibv_qp>())?;
             let batch = &(*qp.cast::<Qp>()).private;
             batch.error.map_or(Ok(()), Err)?;
-            send_with(key, |queues| {
+            progress::send(key, |queues| {
                 if batch.requests.len() > 1 {
                     batch.each(queues, |queues, request| queues.check_send(request).map(drop))?;
                     if queues.send_room() < batch.requests.len() as u64 {

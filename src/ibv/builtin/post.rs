@@ -10,19 +10,9 @@ use crate::backend::verbs::*;
 use crate::proto::work::{Atomic, Extra, Op, Remote};
 use crate::soft::progress;
 use crate::soft::verbs::limits::MAX_SGE;
-use crate::soft::verbs::{Action, ActiveQp, Binding, Payload, QpKey, QpKind, SendRequest};
+use crate::soft::verbs::{Action, ActiveQp, Binding, Payload, QpKind, SendRequest};
 use crate::sys::boundary::{catch, code};
 use crate::sys::{Errno, Result};
-
-/// Posts with `post`, and then sends what it queued, even if it failed part of the way.
-#[inline]
-pub fn send_with(key: QpKey, post: impl FnOnce(&mut ActiveQp<'_>) -> Result<()>) -> Result<()> {
-    progress::with(|engine| {
-        let result = post(&mut engine.base.verbs.queues(key).ok_or(Errno::INVAL)?);
-        engine.transmit(key);
-        result
-    })
-}
 
 /// Runs `post` on the list at `first`. If that fails, `bad` gets the request that it stopped at.
 #[inline]
@@ -48,7 +38,7 @@ pub unsafe extern "C" fn post_send(
     // SAFETY: the C contract.
     unsafe {
         post_list(first, bad, |current| {
-            send_with(key(qp)?, |queues| {
+            progress::send(key(qp)?, |queues| {
                 while !current.is_null() {
                     post_one(queues, *current)?;
                     *current = (**current).next;
@@ -155,7 +145,7 @@ pub unsafe extern "C" fn bind_mw(
             flags: bind.send_flags,
             payload: Payload::Registered(&[]),
         };
-        send_with(key(qp)?, |queues| queues.post_send(&request))?;
+        progress::send(key(qp)?, |queues| queues.post_send(&request))?;
         (*mw).rkey = rkey;
         Ok(())
     }))

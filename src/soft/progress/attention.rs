@@ -15,7 +15,9 @@ pub const TICK: Duration = Duration::from_millis(1);
 const ABSENCE: Duration = Duration::from_micros(250);
 /// The clock is read once in this many polls.
 const POLLS_PER_LOOK: u32 = 64;
-const LONGEST_DISTRUST: Duration = Duration::from_millis(500);
+/// A poll that finds work counts as this many, since it and what the program does next take time.
+const WEIGHT_OF_WORK: u32 = 32;
+const LONGEST_DISTRUST: Duration = Duration::from_millis(64);
 
 pub struct Attention {
     /// When the progress thread next looks in; `None` while it does the watching.
@@ -51,21 +53,21 @@ impl Attention {
 
     /// Counts a poll. Returns whether to call [`Self::seen`].
     #[inline]
-    pub fn count_poll(&mut self) -> bool {
-        self.polls = self.polls.wrapping_add(1);
-        self.polls.is_multiple_of(POLLS_PER_LOOK)
+    pub fn count_poll(&mut self, worked: bool) -> bool {
+        self.polls += if worked && self.is_programs() { WEIGHT_OF_WORK } else { 1 };
+        self.polls >= POLLS_PER_LOOK
     }
 
     /// The program is polling, or `spinning` in a blocking call. It takes over, if it is trusted.
     pub fn seen(&mut self, now: Instant, spinning: bool) {
-        (self.last_seen, self.spins) = (now, spinning);
+        (self.polls, self.last_seen, self.spins) = (0, now, spinning);
         if self.tick.is_none() && now >= self.trusted_from {
             self.tick = Some(now + TICK);
         }
     }
 
-    /// A poll has served sockets. That can take so long that counting polls would look like absence.
-    pub fn worked_until(&mut self, now: Instant) {
+    /// The program is inside a call, which can take so long that it would look like absence.
+    pub fn present_at(&mut self, now: Instant) {
         self.last_seen = now;
     }
 

@@ -5,6 +5,7 @@
 use std::time::Instant;
 
 use super::attention::Attention;
+use super::burst::Burst;
 use super::spin;
 use crate::settings::Settings;
 use crate::soft::capture;
@@ -14,7 +15,7 @@ use crate::soft::manager::{Context, Manager};
 use crate::soft::port::Ports;
 use crate::soft::reactor::{Owner, Reactor, Ready};
 use crate::soft::status::Status;
-use crate::soft::verbs::{QpKey, Verbs};
+use crate::soft::verbs::{Carrier, QpKey, Verbs};
 use crate::sys::Result;
 use crate::sys::random::Random;
 
@@ -27,6 +28,7 @@ pub struct Engine {
     /// When `WIRECM_FAULT` has the devices removed.
     removal: Option<Instant>,
     pub(super) attention: Attention,
+    burst: Burst,
     pub(super) spinning: spin::Record,
     /// How many threads are spinning on the rings. The last to leave hands them on.
     pub(super) spinners: u32,
@@ -57,6 +59,7 @@ impl Engine {
             base,
             manager: Manager::default(),
             attention: Attention::new(Instant::now()),
+            burst: Burst::default(),
             spinning: spin::Record::new(Instant::now()),
             spinners: 0,
             rings_wake: true,
@@ -70,24 +73,40 @@ impl Engine {
         run(&mut self.manager, &mut Context { base: &mut self.base, links: &mut self.links })
     }
 
-    /// Sends what has been posted to a QP.
-    #[inline]
-    pub fn transmit(&mut self, qp: QpKey) {
-        self.links.transmit(&mut self.base, qp);
+    /// Sends what has just been posted to a QP, or leaves it for the rest of its burst.
+    #[inline(always)]
+    pub(super) fn transmit(&mut self, qp: QpKey, carrier: Carrier, bytes: u64) {
+        if carrier == Carrier::Shm {
+            self.links.shm.transmit(&mut self.base, qp);
+        } else if carrier == Carrier::None || !self.attention.is_programs() {
+            self.links.transmit(&mut self.base, qp);
+        } else {
+            for due in self.burst.add(qp, bytes).into_iter().flatten() {
+                self.links.transmit(&mut self.base, due);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn end_burst(&mut self) {
+        if let Some(due) = self.burst.end() {
+            self.links.transmit(&mut self.base, due);
+        }
     }
 
     /// Makes progress for a program that is looking for completions.
     #[inline]
     pub fn poll(&mut self) {
-        if self.attention.count_poll() {
+        let worked = self.step();
+        if self.attention.count_poll(worked) {
             self.attend(Instant::now(), false);
             // A program that is not trusted with the sockets still keeps a core from the thread that is.
             if self.network_busy && !self.network_polled {
                 self.serve_network();
+                self.pass_events();
             }
-        }
-        if self.step() && self.network_polled {
-            self.attention.worked_until(Instant::now());
+        } else if worked && self.network_polled {
+            self.attention.present_at(Instant::now());
         }
     }
 
@@ -107,6 +126,7 @@ impl Engine {
     /// Looks once at every link that may be polled. Returns whether there was anything to do.
     #[inline]
     pub(super) fn step(&mut self) -> bool {
+        self.end_burst();
         let worked =
             self.links.shm.poll(&mut self.base) | (self.network_polled && self.serve_network());
         self.pass_events();

@@ -7,6 +7,7 @@
 
 mod attention;
 mod backoff;
+mod burst;
 mod engine;
 mod spin;
 
@@ -17,9 +18,10 @@ use self::backoff::Backoff;
 pub use self::engine::Engine;
 pub use self::spin::spin_until;
 use crate::settings;
+use crate::soft::verbs::{ActiveQp, QpKey};
 use crate::sys::fork::PerProcess;
 use crate::sys::lock::{Mutex, MutexGuard};
-use crate::sys::{Result, boundary, thread};
+use crate::sys::{Errno, Result, boundary, thread};
 
 /// How long `exit` waits for a thread that is inside the library.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
@@ -32,7 +34,21 @@ static ENGINE: PerProcess<Arc<Mutex<Engine>>> = PerProcess::new();
 #[inline]
 pub fn with<T>(call: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
     let mut engine = ENGINE.get().map_or_else(start, Ok)?.lock();
+    engine.end_burst();
     let result = call(&mut engine);
+    leave(engine);
+    result
+}
+
+/// Has `post` add to a QP's send queue, and sends what it added, even if it failed part of the way.
+#[inline]
+pub fn send(key: QpKey, post: impl FnOnce(&mut ActiveQp<'_>) -> Result<()>) -> Result<()> {
+    let mut engine = ENGINE.get().ok_or(Errno::INVAL)?.lock();
+    let mut qp = engine.base.verbs.queues(key).ok_or(Errno::INVAL)?;
+    let before = qp.posted_bytes();
+    let result = post(&mut qp);
+    let (carrier, bytes) = (qp.carrier(), qp.posted_bytes() - before);
+    engine.transmit(key, carrier, bytes);
     leave(engine);
     result
 }
@@ -72,7 +88,11 @@ fn drive(lock: &Mutex<Engine>) {
         let woken = Instant::now();
         // A panic has been reported on standard error; the other connections deserve to go on.
         busy = boundary::catch(|| {
-            let mut engine = lock.lock();
+            let mut engine = lock.try_lock().unwrap_or_else(|| {
+                let mut engine = lock.lock();
+                engine.attention.present_at(woken);
+                engine
+            });
             let one_sided = engine.base.verbs.one_sided();
             engine.handle_ready(ready, woken);
             if engine.attention.is_programs() || engine.spinners > 0 {

@@ -16,6 +16,10 @@ const LONGEST: Duration = Duration::from_millis(2);
 const STEPS_PER_LOOK: u32 = 16;
 /// The most waits that go straight to sleep after spins have kept failing.
 const MAX_SPINS_SKIPPED: u32 = 1024;
+/// A spin on a core of its own lasts this long before it makes sure of that by yielding.
+const ALONE: Duration = Duration::from_micros(10);
+/// A yield that takes longer has let another thread run.
+const EMPTY_YIELD: Duration = Duration::from_nanos(1500);
 /// A thread that keeps the core for this long is computing. Waking up would have displaced it.
 const SLOW_YIELD: Duration = Duration::from_micros(500);
 /// After a slow yield there is none for this many times as long, which bounds what they can cost.
@@ -26,11 +30,13 @@ const LONGEST_PENALTY: Duration = Duration::from_secs(1);
 pub struct Record {
     spins: Backoff,
     yields_from: Instant,
+    /// Whether the last yield let another thread run.
+    crowded: bool,
 }
 
 impl Record {
     pub fn new(now: Instant) -> Self {
-        Self { spins: Backoff::new(MAX_SPINS_SKIPPED), yields_from: now }
+        Self { spins: Backoff::new(MAX_SPINS_SKIPPED), yields_from: now, crowded: false }
     }
 }
 
@@ -68,7 +74,7 @@ pub(super) fn spin(
     engine.stay_awake();
     let success = 'spin: loop {
         let mut any_work = false;
-        for _ in 0..STEPS_PER_LOOK {
+        for _ in 0..if yields && engine.spinning.crowded { 1 } else { STEPS_PER_LOOK } {
             let worked = engine.step() | (engine.is_network_busy() && engine.serve_network());
             if done(engine, worked) {
                 break 'spin true;
@@ -83,9 +89,11 @@ pub(super) fn spin(
         if now >= deadline {
             break false;
         }
-        if yields && now >= engine.spinning.yields_from {
+        let Record { yields_from, crowded, .. } = engine.spinning;
+        if yields && now >= yields_from && (crowded || now >= start + ALONE) {
             unlocked(engine, std::thread::yield_now);
             let away = now.elapsed();
+            engine.spinning.crowded = away > EMPTY_YIELD;
             if away > SLOW_YIELD {
                 engine.spinning.yields_from = now + (away * YIELD_PENALTY).min(LONGEST_PENALTY);
             }
@@ -97,9 +105,9 @@ pub(super) fn spin(
 
 #[inline]
 fn unlocked(engine: &mut MutexGuard<'_, Engine>, pause: impl FnOnce()) {
-    let bells = std::mem::take(&mut engine.links.shm.bells);
-    MutexGuard::unlocked(engine, || {
-        bells.ring();
-        pause();
-    });
+    if !engine.links.shm.bells.is_empty() {
+        let bells = std::mem::take(&mut engine.links.shm.bells);
+        MutexGuard::unlocked(engine, || bells.ring());
+    }
+    MutexGuard::unlocked(engine, pause);
 }

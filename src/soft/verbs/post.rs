@@ -86,6 +86,7 @@ pub(super) struct SendQueue {
     pub issued: usize,
     /// The READs and atomics among the outstanding.
     pub awaiting_response: u32,
+    posted_bytes: u64,
     /// How many requests have ever finished.
     pub finished: u64,
     /// How many of those the program knows of, by having polled their completion or a later one.
@@ -122,6 +123,7 @@ impl ActiveQp<'_> {
     pub fn post_send(&mut self, request: &SendRequest<'_>) -> Result<()> {
         let len = self.check_send(request)?;
         self.qp.send.answering |= std::mem::take(&mut self.qp.incoming.unannounced);
+        self.qp.send.posted_bytes += u64::from(len);
         let work = self.qp.send.work.push();
         (work.id, work.action, work.flags, work.len) =
             (request.id, request.action, request.flags, len);
@@ -140,6 +142,12 @@ impl ActiveQp<'_> {
             self.flush_sends();
         }
         Ok(())
+    }
+
+    /// The length of all the requests that have ever been posted.
+    #[inline]
+    pub fn posted_bytes(&self) -> u64 {
+        self.qp.send.posted_bytes
     }
 
     /// How many more requests the send queue takes.

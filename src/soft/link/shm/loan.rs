@@ -8,9 +8,12 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::sync::atomic::Ordering::Relaxed;
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::gauge::Trials;
+use super::medium::MAX_PAYLOAD;
 use super::record::{INLINE_LEN, Record, flag};
 use super::ring::Writer;
 use crate::soft::verbs::{Borrowed, Lent};
@@ -57,13 +60,30 @@ pub struct Loan {
 }
 
 #[derive(Default)]
-pub struct Ledger(VecDeque<Loan>);
+pub struct Ledger {
+    loans: VecDeque<Loan>,
+    trials: Trials,
+}
 
 impl Ledger {
+    /// Whether to lend the next piece of a large payload. If not, it is taken to go by the ring.
+    pub fn should_lend(&mut self, ring: &Writer) -> bool {
+        let lends = (ring.medium().prefers_ring().load(Relaxed) != 0) == self.trials.is_due();
+        if !lends {
+            self.trials.count(MAX_PAYLOAD as u32);
+        }
+        lends
+    }
+
     /// Writes `record` with a loan for its payload. There must be room for [`INLINE_LEN`] bytes.
     pub fn lend(&mut self, ring: &mut Writer, record: Record, lent: Lent) {
-        while self.0.pop_front_if(|loan| !ring.still_holds(loan.position)).is_some() {}
-        self.0.push_back(Loan { position: ring.written(), qpn: record.from_qpn, key: lent.key });
+        while self.loans.pop_front_if(|loan| !ring.still_holds(loan.position)).is_some() {}
+        self.loans.push_back(Loan {
+            position: ring.written(),
+            qpn: record.from_qpn,
+            key: lent.key,
+        });
+        self.trials.count(lent.len);
         // The seal is the record's own copy of the address, so erasing that recalls the loan.
         let terms = [lent.addr, ring.next_payload_address()];
         let record = Record { len: INLINE_LEN as u32, lent: lent.len, ..record };
@@ -75,7 +95,7 @@ impl Ledger {
 
     /// After this the reader uses nothing from the loans that `ended` picks, even in mid-copy.
     pub fn recall(&mut self, ring: &Writer, ended: impl Fn(&Loan) -> bool) {
-        self.0.retain(|loan| {
+        self.loans.retain(|loan| {
             let held = ring.still_holds(loan.position);
             if held && ended(loan) {
                 ring.erase_payload(loan.position);

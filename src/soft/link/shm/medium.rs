@@ -7,7 +7,7 @@ use crate::sys::shared_memory::SharedMemory;
 use crate::sys::{Fd, Result};
 
 pub const SLOTS: u64 = 1024;
-pub const BULK_LEN: u64 = 512 * 1024;
+pub const BULK_LEN: u64 = 1024 * 1024;
 /// The largest payload of one record.
 pub const MAX_PAYLOAD: usize = 32 * 1024;
 
@@ -20,6 +20,7 @@ struct Layout {
     released: Apart<[AtomicU64; 2]>,
     reader_asleep: Apart<AtomicU64>,
     writer_asleep: Apart<AtomicU64>,
+    prefers_ring: Apart<AtomicU64>,
     slots: Apart<[[AtomicU64; 8]; SLOTS as usize]>,
 }
 
@@ -54,6 +55,11 @@ impl Medium {
     #[inline]
     pub fn writer_asleep(&self) -> &AtomicU64 {
         &self.layout().writer_asleep.0
+    }
+
+    /// Set by a reader that finds loans slower than the ring.
+    pub fn prefers_ring(&self) -> &AtomicU64 {
+        &self.layout().prefers_ring.0
     }
 
     #[inline]

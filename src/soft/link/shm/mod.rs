@@ -4,6 +4,8 @@
 //! says so in the ring, and is woken through a socket.
 
 mod connection;
+mod gauge;
+mod inlet;
 mod loan;
 mod medium;
 mod outlet;
@@ -21,9 +23,10 @@ use slotmap::SecondaryMap;
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::connection::{Arrival, Connection};
+use self::inlet::Inlet;
 use self::medium::MAX_PAYLOAD;
 pub use self::outlet::Bells;
-use self::peers::{Inlet, Peer};
+use self::peers::Peer;
 use self::record::{Envelope, Record, flag, kind};
 use self::ring::Corrupt;
 use super::{Base, LinkEvent};
@@ -36,6 +39,8 @@ use crate::wire::mad;
 
 /// How many records are taken from one ring before answering them and looking at the next.
 const BATCH: u32 = 64;
+/// After this much copying, answers are overdue.
+const BATCH_BYTES: usize = 192 << 10;
 /// How long a ring is left alone after its reader has caught up with a stream.
 const REST: Duration = Duration::from_nanos(1500);
 /// More records than a ring holds.
@@ -281,7 +286,7 @@ impl Shm {
         };
         let mut arrival =
             Arrival { node: *node, outlet, turned_away, connections: &mut self.connections };
-        let mut streaming = false;
+        let (mut streaming, mut copied) = (false, 0);
         for _ in 0..budget {
             let read = inlet.ring.read(|record, payload| {
                 streaming = record.has(flag::STREAMING);
@@ -298,19 +303,22 @@ impl Shm {
                     kind::PACKET => {}
                     _ => return Err(Corrupt),
                 }
-                Ok(record.len.max(record.lent) as usize)
+                Ok((record.len.max(record.lent) as usize, record.lent > 0))
             });
-            let Some(len) = read.transpose()? else {
+            let Some((len, lent)) = read.transpose()? else {
                 inlet.rest = streaming.then(|| Instant::now() + REST);
                 break;
             };
+            if lent || len >= loan::SMALLEST as usize {
+                inlet.time(lent, len);
+            }
             if inlet.ring.release()
                 && let Some(socket) = &inlet.socket
             {
                 unix::ring(socket);
             }
-            // After a long copy, answers are overdue.
-            if len > MAX_PAYLOAD / 2 && budget == BATCH {
+            copied += len;
+            if copied >= BATCH_BYTES && budget == BATCH {
                 break;
             }
         }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::inlet::Inlet;
 use super::medium::Medium;
 use super::outlet::Outlet;
 use super::record::VERSION;
@@ -42,22 +43,6 @@ pub struct Peer {
     /// The last request of a QP that nobody here expects, which needs telling only once.
     pub turned_away: Option<(u32, u16)>,
     udp_only: bool,
-}
-
-pub struct Inlet {
-    pub ring: Reader,
-    pub socket: Option<Fd>,
-    /// Until then the ring is left alone, so that a stream of records arrives in batches. A reader
-    /// on the writer's heels takes each cache line away just as it is about to be written.
-    pub rest: Option<Instant>,
-}
-
-impl Inlet {
-    #[inline]
-    pub fn has_news(&mut self) -> bool {
-        self.rest.take_if(|until| *until <= Instant::now());
-        self.rest.is_none() && !self.ring.is_empty()
-    }
 }
 
 /// Which socket is ready, as a token's value.
@@ -149,8 +134,7 @@ impl Shm {
         let own = base.directory.node();
         if node == own {
             let (medium, memory) = Medium::create()?;
-            let inlet =
-                Inlet { ring: Reader::new(Medium::attach(&memory)?), socket: None, rest: None };
+            let inlet = Inlet::new(Reader::new(Medium::attach(&memory)?), None);
             return Ok(self.add(base, node, Outlet::new(medium, None), Some(inlet)));
         }
         let socket = unix::connect(&node.address())?;
@@ -278,7 +262,7 @@ impl Shm {
     fn admit(&mut self, base: &mut Base, node: Node, ring: Reader, socket: Fd) {
         let peer = &mut self.peers[self.places[&node]];
         let watched = base.reactor.watch(&socket, Source::Inlet(node).token(), EventFlags::IN);
-        peer.inlet = Some(Inlet { ring, socket: Some(socket), rest: None });
+        peer.inlet = Some(Inlet::new(ring, Some(socket)));
         if watched.is_err() || peer.outlet.socket.is_none() {
             self.part(base, node);
         }

@@ -134,6 +134,7 @@ impl Requester {
         }
         let most = (record.total - self.offset - loan::TAIL).min(loan::LARGEST);
         if self.written_bytes + u64::from(self.offset) >= BULK_LEN
+            && outlet.loans.should_lend(&outlet.ring)
             && let Some(lent) = qp.lend_payload(self.written, self.offset, most)
             && lent.len >= loan::SMALLEST - loan::TAIL
         {

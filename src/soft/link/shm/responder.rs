@@ -156,6 +156,7 @@ impl Responder {
                 Body::Read { from, left, lends: true, .. }
                     if *left >= loan::SMALLEST
                         && outlet.partner.is_some()
+                        && outlet.loans.should_lend(&outlet.ring)
                         && let Some(lent) =
                             qp.lend_readable(*from, (*left - loan::TAIL).min(loan::LARGEST)) =>
                 {

@@ -91,6 +91,10 @@ impl Writer {
         }
     }
 
+    pub fn medium(&self) -> &Medium {
+        &self.medium
+    }
+
     #[inline]
     pub fn written(&self) -> u64 {
         self.next.records
@@ -170,6 +174,10 @@ impl Reader {
         Self { medium, next: Position::default(), released: Position::default() }
     }
 
+    pub fn medium(&self) -> &Medium {
+        &self.medium
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         let [stamp, _]: [u32; 2] = transmute!(self.medium.slot(self.next.records)[0].load(Acquire));
@@ -195,6 +203,10 @@ impl Reader {
             return Some(Err(Corrupt));
         }
         let (start, after) = start.advance(len);
+        if record.lent > 0 {
+            // The records behind a loan can arrive while it is copied.
+            (0..2).for_each(|ahead| _ = self.medium.slot(after.records + ahead)[0].load(Relaxed));
+        }
         self.next = after;
         Some(match len {
             ..=INLINE_LEN => consume(&record, &record.inline[..len]),
