@@ -82,7 +82,7 @@ fn drive(lock: &Mutex<Engine>) {
     thread::prefer_short_slices(SLICE);
     let poller = Arc::clone(lock.lock().base.reactor.main());
     let mut lingers = Backoff::new(MAX_LINGERS_SKIPPED);
-    let mut busy = false;
+    let (mut busy, mut streaming) = (false, false);
     loop {
         let ready = if busy { poller.poll() } else { poller.wait() };
         let woken = Instant::now();
@@ -93,22 +93,25 @@ fn drive(lock: &Mutex<Engine>) {
                 engine.attention.present_at(woken);
                 engine
             });
-            let one_sided = engine.base.verbs.one_sided();
+            let before = engine.base.verbs.one_sided();
             engine.handle_ready(ready, woken);
+            let one_sided =
+                std::mem::take(&mut streaming) || engine.base.verbs.one_sided() != before;
             if engine.attention.is_programs() || engine.spinners > 0 {
                 leave(engine);
                 return Ok(false);
             }
             // The program takes no part in one-sided operations, so nobody else will poll for the next.
-            if engine.base.verbs.one_sided() != one_sided && lingers.allows() {
+            if one_sided && lingers.allows() {
                 let mut paid = false;
-                spin::spin(&mut engine, false, |engine, worked| {
+                let outcome = spin::spin(&mut engine, false, |engine, worked| {
                     paid |= worked;
                     engine.attention.is_programs()
                 });
                 lingers.record(paid);
+                streaming = outcome == spin::Outcome::Busy;
             }
-            let busy = !engine.attention.is_programs() && !engine.try_sleep();
+            let busy = streaming || !(engine.attention.is_programs() || engine.try_sleep());
             leave(engine);
             Ok(busy)
         })

@@ -40,6 +40,15 @@ impl Record {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    Done,
+    /// There has been no work for [`SPIN`].
+    Quiet,
+    /// There is still work after [`LONGEST`].
+    Busy,
+}
+
 /// Makes progress for a short while, until `done`, in the hope of saving the caller a sleep.
 ///
 /// It does not, for a time, once that has kept failing.
@@ -49,7 +58,7 @@ pub fn spin_until(mut done: impl FnMut(&mut Engine) -> bool) {
     let mut success = done(&mut engine);
     if !success && engine.spinning.spins.allows() {
         engine.attend(Instant::now(), true);
-        success = spin(&mut engine, true, |engine, _| done(engine));
+        success = spin(&mut engine, true, |engine, _| done(engine)) == Outcome::Done;
         engine.spinning.spins.record(success);
     }
     if success {
@@ -60,34 +69,37 @@ pub fn spin_until(mut done: impl FnMut(&mut Engine) -> bool) {
     leave(engine);
 }
 
-/// Polls the links until `done`, which is told whether they had work. Gives up after [`SPIN`] without any.
+/// Polls the links until `done`, which is told whether they had work.
 ///
 /// A spin that `yields` offers its core around, since the peer may be waiting for that very core.
 pub(super) fn spin(
     engine: &mut MutexGuard<'_, Engine>,
     yields: bool,
     mut done: impl FnMut(&mut Engine, bool) -> bool,
-) -> bool {
+) -> Outcome {
     let start = Instant::now();
     let mut deadline = start + SPIN;
     engine.spinners += 1;
     engine.stay_awake();
-    let success = 'spin: loop {
+    let outcome = 'spin: loop {
         let mut any_work = false;
         for _ in 0..if yields && engine.spinning.crowded { 1 } else { STEPS_PER_LOOK } {
             let worked = engine.step() | (engine.is_network_busy() && engine.serve_network());
             if done(engine, worked) {
-                break 'spin true;
+                break 'spin Outcome::Done;
             }
             any_work |= worked;
             unlocked(engine, std::hint::spin_loop);
         }
         let now = Instant::now();
         if any_work {
-            deadline = (now + SPIN).min(start + LONGEST);
+            deadline = now + SPIN;
         }
         if now >= deadline {
-            break false;
+            break Outcome::Quiet;
+        }
+        if now >= start + LONGEST {
+            break Outcome::Busy;
         }
         let Record { yields_from, crowded, .. } = engine.spinning;
         if yields && now >= yields_from && (crowded || now >= start + ALONE) {
@@ -100,7 +112,7 @@ pub(super) fn spin(
         }
     };
     engine.spinners -= 1;
-    success
+    outcome
 }
 
 #[inline]
