@@ -150,3 +150,36 @@ SCENARIO(a_childs_ids_use_the_parents_contexts, ANY)
 	parents_context = client.id->verbs;
 	await_exit(spawn(use_the_parents_context));
 }
+
+static int wait_on_the_channel(void)
+{
+	struct rdma_cm_event *event;
+	return rdma_get_cm_event(client.channel, &event);
+}
+
+static void *wait_and_report(void *failed)
+{
+	wait_on_the_channel();
+	__atomic_store_n((int *)failed, 1, __ATOMIC_SEQ_CST);
+	return NULL;
+}
+
+/* As rping does when it ends. The thread is caught before its call, in its spin, or asleep. */
+SCENARIO(channel_destroyed_under_its_thread, ANY)
+{
+	int failed = 0;
+	for (int pause = 0; pause < 200; pause++) {
+		pthread_t thread;
+		MUST(client.channel = rdma_create_event_channel());
+		long start = now_ms();
+		int returned = 0;
+		MUST(!pthread_create(&thread, NULL, wait_and_report, &returned));
+		usleep(pause);
+		rdma_destroy_event_channel(client.channel);
+		usleep(200);
+		MUST(!pthread_cancel(thread) && !pthread_join(thread, NULL));
+		failed += returned && now_ms() - start < 2000;
+	}
+	fact("no call fails at once", !failed);
+	SHOW("a call that comes late", wait_on_the_channel());
+}

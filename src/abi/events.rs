@@ -19,7 +19,7 @@ pub extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
     // SAFETY: the caller's promise.
-    let close = || unsafe { Channel::from_raw(channel) }.map(|channel| channel.close());
+    let close = || unsafe { Channel::from_raw(channel) }.map(Channel::destroy);
     let _ = boundary::guard(|| Ok(close()));
 }
 

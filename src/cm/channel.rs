@@ -1,16 +1,29 @@
 //! Event channels.
 
+use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
 
 use super::{Event, incoming};
 use crate::backend::Backend;
 use crate::backend::cma::rdma_event_channel;
-use crate::sys::fork::Epoch;
-use crate::sys::{Errno, Result, memory};
+use crate::sys::fork::{Epoch, PerProcess};
+use crate::sys::lock::Mutex;
+use crate::sys::{Errno, Result, memory, wait};
 
 const CLOSED: RawFd = -1;
+/// How long a call on a channel that has just been destroyed waits before it fails.
+const GRACE: Duration = Duration::from_secs(2);
+const MOST_RETIRED: usize = 64;
+
+/// The latest channels to be destroyed.
+///
+/// Many programs, rping among them, destroy their channel while a thread still loops on it, and exit
+/// if that thread's call fails. With the kernel it is nearly always asleep by then, and stays so.
+/// Here it may be about to call, so the channel stays in memory and the call is slow to fail.
+static RETIRED: PerProcess<Mutex<VecDeque<Arc<Channel>>>> = PerProcess::new();
 
 /// Its ids keep it in memory, so closing it first makes their calls fail with `EBADF`.
 #[repr(C)]
@@ -40,12 +53,38 @@ impl Channel {
 
     /// Takes the next event, waiting unless the descriptor has `O_NONBLOCK`.
     pub async fn next_event(self: &Arc<Self>) -> Result<Box<Event>> {
+        if self.is_closed() {
+            wait::poll(&mut [], Some(GRACE)).await?;
+            return Err(Errno::BADF);
+        }
         loop {
-            let reported = self.backend.next_event(self.fd()?).await?;
-            if let Some(event) = incoming::receive(self, reported) {
-                return Ok(event);
+            match async { self.backend.next_event(self.fd()?).await }.await {
+                Ok(reported) => {
+                    if let Some(event) = incoming::receive(self, reported) {
+                        return Ok(event);
+                    }
+                }
+                // Closing a descriptor does not end a wait in the kernel either.
+                Err(Errno::BADF | Errno::ACCESS) if self.is_closed() => {
+                    wait::poll(&mut [], None).await?;
+                }
+                Err(errno) => return Err(errno),
             }
         }
+    }
+
+    /// Closes the channel for the program.
+    pub fn destroy(self: Arc<Self>) {
+        self.close();
+        let mut retired = RETIRED.get_or_init(Mutex::default).lock();
+        if retired.len() == MOST_RETIRED {
+            retired.pop_front();
+        }
+        retired.push_back(self);
+    }
+
+    fn is_closed(&self) -> bool {
+        self.fd.load(Ordering::Relaxed) == CLOSED
     }
 
     /// Ends the ids that are left on it. In a forked child it only closes the child's descriptor.

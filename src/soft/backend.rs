@@ -31,6 +31,7 @@ fn with_id<T>(
 
 /// Takes an event that is there, or that comes within the engine's short spin.
 fn take_soon(channel: RawFd) -> Result<Option<Event>> {
+    let mut serial = 0;
     let at_once = with(|manager, cx| {
         let event = manager.take_event(cx, channel, false)?;
         if event.is_none() {
@@ -39,22 +40,29 @@ fn take_soon(channel: RawFd) -> Result<Option<Event>> {
                 return Err(Errno::AGAIN);
             }
             channel.watch();
+            serial = channel.serial;
         }
         Ok(event)
     })?;
     if at_once.is_some() {
         return Ok(at_once);
     }
+    // Another thread may destroy the channel meanwhile.
+    let remains =
+        |manager: &mut Manager| manager.channel(channel).is_ok_and(|c| c.serial == serial);
+    let take = |manager: &mut Manager, cx: &mut Context| {
+        if remains(manager) { manager.take_event(cx, channel, false) } else { Err(Errno::BADF) }
+    };
     let mut taken = Ok(None);
     progress::spin_until(|engine| {
-        taken = engine.manage(|manager, cx| manager.take_event(cx, channel, false));
+        taken = engine.manage(take);
         !matches!(taken, Ok(None))
     });
     with(|manager, cx| {
-        let event =
-            taken.transpose().or_else(|| manager.take_event(cx, channel, false).transpose());
-        // Another thread may have destroyed the channel meanwhile.
-        manager.channel(channel).into_iter().for_each(|channel| channel.unwatch());
+        let event = taken.transpose().or_else(|| take(manager, cx).transpose());
+        if remains(manager) {
+            manager.channel(channel)?.unwatch();
+        }
         event.transpose()
     })
 }

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::sys::{Counter, Result};
 
@@ -13,6 +14,8 @@ use crate::sys::{Counter, Result};
 /// The exception saves both system calls: an event that comes while a thread is watching the queue
 /// is left for that thread, with no token.
 pub struct EventQueue<T> {
+    /// Tells it from a later queue that gets the same descriptor.
+    pub serial: u64,
     counter: Counter,
     events: BTreeMap<u64, T>,
     next_place: u64,
@@ -31,8 +34,9 @@ impl<T> EventQueue<T> {
     }
 
     pub fn on(counter: Counter) -> Self {
-        let events = BTreeMap::new();
-        Self { counter, events, next_place: 0, watchers: 0, silent: 0, void: 0, users: 0 }
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let (serial, events) = (MADE.fetch_add(1, Ordering::Relaxed), BTreeMap::new());
+        Self { serial, counter, events, next_place: 0, watchers: 0, silent: 0, void: 0, users: 0 }
     }
 
     pub fn fd(&self) -> RawFd {

@@ -38,7 +38,15 @@ pub async unsafe fn next_cq_event(channel: *mut ibv_comp_channel) -> Result<*mut
     };
     loop {
         if progress::with(|engine| Ok(holds(engine, |queue| queue.is_empty() && queue.blocks())))? {
-            progress::spin_until(|engine| !holds(engine, EventQueue::is_empty));
+            let mut destroyed = false;
+            progress::spin_until(|engine| {
+                destroyed = !holds(engine, |_| true);
+                !holds(engine, EventQueue::is_empty)
+            });
+            if destroyed {
+                // Its descriptor is no longer ours, and a wait in the kernel would have gone on.
+                wait::poll(&mut [], None).await?;
+            }
         }
         wait::take_one(fd).await?;
         if let Some(cq) = progress::with(|engine| engine.base.verbs.pop_cq_event(key))? {

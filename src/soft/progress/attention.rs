@@ -122,7 +122,7 @@ mod tests {
         let start = Instant::now();
         let mut attention = Attention::new(start);
         attention.seen(start, false);
-        attention.worked_until(start + TICK);
+        attention.present_at(start + TICK);
         attention.look_in(start + TICK, true);
         assert!(attention.is_programs());
     }

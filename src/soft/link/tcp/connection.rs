@@ -23,6 +23,10 @@ pub enum Phase {
     AwaitDecision(mpa::Request),
     AwaitReply(Offer, Endpoint),
     Open(Open),
+    /// A reject is on its way. The FIN waits, since siw drops a reply that arrives together with one.
+    Refusing {
+        until: Instant,
+    },
     /// What is left of the output goes, then a FIN. Input is read and dropped until the peer's FIN,
     /// because closing a socket that has or gets input resets the connection, with loss of data.
     Closing {
@@ -108,7 +112,7 @@ impl Connection {
                 }
                 used
             }
-            Phase::Closing { .. } => bytes.len(),
+            Phase::Refusing { .. } | Phase::Closing { .. } => bytes.len(),
         }
     }
 
@@ -181,13 +185,14 @@ impl Connection {
         base.reactor.rewatch(&self.socket, self.key.token(), interest)
     }
 
-    pub fn on_timeout(&mut self, _: &mut Base, _: &mut Shared) -> Result<()> {
+    pub fn on_timeout(&mut self, base: &mut Base, shared: &mut Shared) -> Result<()> {
         match &mut self.phase {
             Phase::Open(Open { stream, unconfirmed: None, .. }) if stream.awaits_first() => {
                 stream.stop_awaiting_first()
             }
             Phase::Open(Open { stream, unconfirmed: None, .. }) => stream.repeat_ready(),
             Phase::AwaitDecision(_) => {}
+            &mut Phase::Refusing { until } => self.look_at_refusal(base, shared, until),
             _ => return Err(Errno::TIMEDOUT),
         }
         Ok(())
@@ -196,7 +201,7 @@ impl Connection {
     /// Closes at the program's wish. One that it has accepted counts as established.
     pub fn abandon(&mut self, base: &mut Base, shared: &mut Shared) -> Result<()> {
         match self.phase {
-            Phase::Closing { .. } => {}
+            Phase::Refusing { .. } | Phase::Closing { .. } => {}
             // The request has not left, and now need not.
             Phase::AwaitReply(..) if !self.output.is_empty() => return Err(Errno::INVAL),
             _ => {
@@ -234,7 +239,7 @@ impl Connection {
     /// Lets go of the queue pair and the id. Every connection comes this way.
     fn detach(&mut self, base: &mut Base, shared: &mut Shared, why: Errno, private_data: &[u8]) {
         let (qp, change) = match mem::replace(&mut self.phase, Phase::Closing { finished: false }) {
-            Phase::AwaitRequest(_) | Phase::Closing { .. } => return,
+            Phase::AwaitRequest(_) | Phase::Refusing { .. } | Phase::Closing { .. } => return,
             Phase::AwaitDecision(_) => {
                 shared.strangers.insert(self.key, Instant::now());
                 return;

@@ -22,6 +22,9 @@ const FIRST_WORD_DELAY: Duration = Duration::from_secs(1);
 /// next bytes.
 const REMINDER_DELAY: Duration = Duration::from_secs(1);
 
+/// How often it is checked whether a reject has been acknowledged.
+const REFUSAL_PAUSE: Duration = Duration::from_millis(20);
+
 impl Connection {
     /// Returns how many bytes it has used.
     pub fn on_request(
@@ -83,7 +86,19 @@ impl Connection {
         let Phase::AwaitDecision(request) = self.phase else { return Err(Errno::CONNRESET) };
         self.queue(shared, &request.reject(private_data));
         self.close(base, shared, Errno::CONNREFUSED, &[]);
+        self.phase = Phase::Refusing { until: Instant::now() + PATIENCE };
+        shared.timers.set(&mut base.reactor, self.key, Instant::now() + REFUSAL_PAUSE);
         Ok(())
+    }
+
+    /// Goes on to close, once the peer's TCP has the reject.
+    pub fn look_at_refusal(&mut self, base: &mut Base, shared: &mut Shared, until: Instant) {
+        let next = Instant::now() + REFUSAL_PAUSE;
+        let delivered = next >= until || !self.has_undelivered();
+        if delivered {
+            self.phase = Phase::Closing { finished: false };
+        }
+        shared.timers.set(&mut base.reactor, self.key, if delivered { until } else { next });
     }
 
     /// Establishes an accepted connection, unless that has been done.
