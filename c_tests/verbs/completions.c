@@ -43,6 +43,20 @@ SCENARIO(cq_creation_limits, ANY)
 	SHOW("poll when empty", ibv_poll_cq(cq, 1, &wc));
 }
 
+/* UCX goes to sleep on this, with no further poll. */
+SCENARIO(completion_between_an_empty_poll_and_arming, IB_CM | BUILT_IN)
+{
+	pair_with_a_channel();
+	post_send(&client, SEND, 8);
+	MUST(!poll_within(&server, 0));
+	post_recv(&server, 8);
+	succeed(&client);
+	MUST(!ibv_req_notify_cq(server.cq, 0));
+	cq_event_within(&server, WAIT_MS);
+	MUST(!ibv_req_notify_cq(server.cq, 0));
+	cq_event_within(&server, QUIET_MS);
+}
+
 SCENARIO(one_event_for_each_request, ANY)
 {
 	pair_with_a_channel();

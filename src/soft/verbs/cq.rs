@@ -35,6 +35,8 @@ pub struct Completion {
 struct Entry {
     completion: Completion,
     frees: Option<(QpKey, u64)>,
+    /// The least arming that reports it.
+    needs: Armed,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,6 +53,8 @@ pub(super) struct Cq {
     config: CqConfig,
     entries: VecDeque<Entry>,
     armed: Armed,
+    /// How many sends the process had posted at the latest poll, if that left it empty.
+    drained_at: Option<u64>,
     overrun: bool,
     reported: u32,
 }
@@ -122,6 +126,7 @@ impl Verbs {
             config,
             entries: VecDeque::new(),
             armed: Armed::No,
+            drained_at: None,
             overrun: false,
             reported: 0,
         });
@@ -152,9 +157,18 @@ impl Verbs {
         Ok((cq.reported, cq.async_reported))
     }
 
+    /// A completion that has slipped in since the program found the CQ empty counts as coming later.
+    ///
+    /// UCX sleeps without polling again, which ConnectX NICs allow. And here a poll of one CQ fills
+    /// the others, so that race would be lost far more often than on any hardware.
     pub fn arm_cq(&mut self, key: CqKey, solicited_only: bool) -> Result<()> {
         let cq = self.shared.cqs.get_mut(key).ok_or(STALE)?;
         cq.armed = cq.armed.max(if solicited_only { Armed::Solicited } else { Armed::Any });
+        if cq.drained_at.take() == Some(self.shared.sends_posted)
+            && cq.entries.iter().any(|entry| cq.armed >= entry.needs)
+        {
+            self.shared.notify(key);
+        }
         Ok(())
     }
 
@@ -166,7 +180,9 @@ impl Verbs {
     /// Takes the oldest completion. As on hardware, only this makes room in a send queue.
     #[inline(always)]
     pub fn poll_cq(&mut self, key: CqKey) -> Option<Completion> {
-        let entry = self.shared.cqs.get_mut(key)?.entries.pop_front()?;
+        let cq = self.shared.cqs.get_mut(key)?;
+        cq.drained_at = cq.entries.is_empty().then_some(self.shared.sends_posted);
+        let entry = cq.entries.pop_front()?;
         if let Some((qp, count)) = entry.frees
             && let Some(qp) = self.qps.get_mut(qp)
         {
@@ -198,16 +214,21 @@ impl Shared {
         }
         let cq = &mut self.cqs[key];
         let time = if cq.config.timestamps { Completion::now() } else { 0 };
-        cq.entries.push_back(Entry { completion: Completion { wc, time }, frees });
-        if cq.armed == Armed::Any
-            || (cq.armed == Armed::Solicited && (solicited || wc.status != IBV_WC_SUCCESS))
-        {
-            cq.armed = Armed::No;
-            if let Some(channel) = cq.config.channel {
-                self.channels[channel].push(key);
-            }
+        let urgent = solicited || wc.status != IBV_WC_SUCCESS;
+        let needs = if urgent { Armed::Solicited } else { Armed::Any };
+        cq.entries.push_back(Entry { completion: Completion { wc, time }, frees, needs });
+        if cq.armed >= needs {
+            self.notify(key);
         }
         true
+    }
+
+    fn notify(&mut self, key: CqKey) {
+        let cq = &mut self.cqs[key];
+        cq.armed = Armed::No;
+        if let Some(channel) = cq.config.channel {
+            self.channels[channel].push(key);
+        }
     }
 
     #[cold]

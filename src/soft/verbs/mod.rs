@@ -105,6 +105,7 @@ struct Shared {
     /// Operations carried out that the program takes no part in.
     one_sided: u64,
     write_due: bool,
+    sends_posted: u64,
 }
 
 /// The error for a handle that names nothing.

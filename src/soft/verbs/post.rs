@@ -123,6 +123,7 @@ impl ActiveQp<'_> {
     pub fn post_send(&mut self, request: &SendRequest<'_>) -> Result<()> {
         let len = self.check_send(request)?;
         self.qp.send.answering |= std::mem::take(&mut self.qp.incoming.unannounced);
+        self.shared.sends_posted += 1;
         self.qp.send.posted_bytes += u64::from(len);
         let work = self.qp.send.work.push();
         (work.id, work.action, work.flags, work.len) =
