@@ -9,6 +9,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::pace::Pace;
+
 /// The longest that a message waits for a program that has stopped polling.
 pub const TICK: Duration = Duration::from_millis(1);
 /// The program has left if it has not polled for this long.
@@ -20,6 +22,7 @@ const WEIGHT_OF_WORK: u32 = 32;
 const LONGEST_DISTRUST: Duration = Duration::from_millis(64);
 
 pub struct Attention {
+    pace: Pace,
     /// When the progress thread next looks in; `None` while it does the watching.
     tick: Option<Instant>,
     /// The program waits in our own blocking calls, which say when they go to sleep.
@@ -31,8 +34,9 @@ pub struct Attention {
 }
 
 impl Attention {
-    pub fn new(now: Instant) -> Self {
+    pub fn new(now: Instant, pace: Pace) -> Self {
         Self {
+            pace,
             tick: None,
             spins: false,
             polls: 0,
@@ -62,7 +66,7 @@ impl Attention {
     pub fn seen(&mut self, now: Instant, spinning: bool) {
         (self.polls, self.last_seen, self.spins) = (0, now, spinning);
         if self.tick.is_none() && now >= self.trusted_from {
-            self.tick = Some(now + TICK);
+            self.tick = Some(now + self.pace.of(TICK));
         }
     }
 
@@ -88,14 +92,14 @@ impl Attention {
         if self.tick.is_none_or(|tick| now < tick) {
             return;
         }
-        if now.duration_since(self.last_seen) < ABSENCE {
+        if now.duration_since(self.last_seen) < self.pace.of(ABSENCE) {
             self.distrust -= self.distrust / 8;
-            self.tick = Some(now + TICK);
+            self.tick = Some(now + self.pace.of(TICK));
             return;
         }
         self.sleeping();
         if found_work {
-            self.distrust = (self.distrust * 4).clamp(TICK, LONGEST_DISTRUST);
+            self.distrust = (self.distrust * 4).clamp(TICK, self.pace.of(LONGEST_DISTRUST));
             self.trusted_from = now + self.distrust;
         }
     }
@@ -108,7 +112,7 @@ mod tests {
     #[test]
     fn a_program_keeps_the_links_only_while_it_polls() {
         let start = Instant::now();
-        let mut attention = Attention::new(start);
+        let mut attention = Attention::new(start, Pace::ORDINARY);
         attention.seen(start, false);
         attention.seen(start + TICK, false);
         attention.look_in(start + TICK, true);
@@ -120,7 +124,7 @@ mod tests {
     #[test]
     fn a_long_poll_is_no_absence() {
         let start = Instant::now();
-        let mut attention = Attention::new(start);
+        let mut attention = Attention::new(start, Pace::ORDINARY);
         attention.seen(start, false);
         attention.present_at(start + TICK);
         attention.look_in(start + TICK, true);
@@ -130,7 +134,7 @@ mod tests {
     #[test]
     fn one_that_left_work_waiting_is_not_trusted_at_once() {
         let start = Instant::now();
-        let mut attention = Attention::new(start);
+        let mut attention = Attention::new(start, Pace::ORDINARY);
         attention.seen(start, false);
         attention.look_in(start + TICK, true);
         attention.seen(start + TICK, false);

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::attention::Attention;
 use super::burst::Burst;
+use super::pace::Pace;
 use super::spin;
 use crate::settings::Settings;
 use crate::soft::capture;
@@ -28,6 +29,7 @@ pub struct Engine {
     /// When `WIRECM_FAULT` has the devices removed.
     removal: Option<Instant>,
     pub(super) attention: Attention,
+    pub(super) pace: Pace,
     burst: Burst,
     pub(super) spinning: spin::Record,
     /// How many threads are spinning on the rings. The last to leave hands them on.
@@ -50,6 +52,7 @@ impl Engine {
             Base { settings, reactor, directory, ports, verbs: Verbs::default(), random };
         let removal = settings.faults.remove.map(|after| Instant::now() + after);
         removal.inspect(|&time| base.reactor.wake_by(time));
+        let pace = Pace::measure();
         Ok(Self {
             links: Links::new(&mut base, door)?,
             status: Status::new(&base)
@@ -58,7 +61,8 @@ impl Engine {
             removal,
             base,
             manager: Manager::default(),
-            attention: Attention::new(Instant::now()),
+            attention: Attention::new(Instant::now(), pace),
+            pace,
             burst: Burst::default(),
             spinning: spin::Record::new(Instant::now()),
             spinners: 0,

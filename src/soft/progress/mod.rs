@@ -9,6 +9,7 @@ mod attention;
 mod backoff;
 mod burst;
 mod engine;
+mod pace;
 mod spin;
 
 use std::sync::Arc;

@@ -77,8 +77,8 @@ pub(super) fn spin(
     yields: bool,
     mut done: impl FnMut(&mut Engine, bool) -> bool,
 ) -> Outcome {
-    let start = Instant::now();
-    let mut deadline = start + SPIN;
+    let (start, pace) = (Instant::now(), engine.pace);
+    let mut deadline = start + pace.of(SPIN);
     engine.spinners += 1;
     engine.stay_awake();
     let outcome = 'spin: loop {
@@ -93,20 +93,20 @@ pub(super) fn spin(
         }
         let now = Instant::now();
         if any_work {
-            deadline = now + SPIN;
+            deadline = now + pace.of(SPIN);
         }
         if now >= deadline {
             break Outcome::Quiet;
         }
-        if now >= start + LONGEST {
+        if now >= start + pace.of(LONGEST) {
             break Outcome::Busy;
         }
         let Record { yields_from, crowded, .. } = engine.spinning;
-        if yields && now >= yields_from && (crowded || now >= start + ALONE) {
+        if yields && now >= yields_from && (crowded || now >= start + pace.of(ALONE)) {
             unlocked(engine, std::thread::yield_now);
             let away = now.elapsed();
-            engine.spinning.crowded = away > EMPTY_YIELD;
-            if away > SLOW_YIELD {
+            engine.spinning.crowded = away > pace.of(EMPTY_YIELD);
+            if away > pace.of(SLOW_YIELD) {
                 engine.spinning.yields_from = now + (away * YIELD_PENALTY).min(LONGEST_PENALTY);
             }
         }
