@@ -5,6 +5,7 @@
 use std::time::{Duration, Instant};
 
 use super::backoff::Backoff;
+use super::pace::Pace;
 use super::{ENGINE, Engine, leave};
 use crate::sys::lock::MutexGuard;
 
@@ -16,10 +17,12 @@ const LONGEST: Duration = Duration::from_millis(2);
 const STEPS_PER_LOOK: u32 = 16;
 /// The most waits that go straight to sleep after spins have kept failing.
 const MAX_SPINS_SKIPPED: u32 = 1024;
-/// A spin on a core of its own lasts this long before it makes sure of that by yielding.
+/// A thread that seems to have its core to itself makes sure of that, by yielding, this often.
 const ALONE: Duration = Duration::from_micros(10);
 /// A yield that takes longer has let another thread run.
 const EMPTY_YIELD: Duration = Duration::from_nanos(1500);
+/// After sharing its core for this long, a thread sleeps once: a wake-up can move it to an idle one.
+const LONGEST_SHARING: Duration = Duration::from_millis(2);
 /// A thread that keeps the core for this long is computing. Waking up would have displaced it.
 const SLOW_YIELD: Duration = Duration::from_micros(500);
 /// After a slow yield there is none for this many times as long, which bounds what they can cost.
@@ -30,13 +33,34 @@ const LONGEST_PENALTY: Duration = Duration::from_secs(1);
 pub struct Record {
     spins: Backoff,
     yields_from: Instant,
-    /// Whether the last yield let another thread run.
-    crowded: bool,
+    /// Since when every yield has let another thread run.
+    shared_since: Option<Instant>,
 }
 
 impl Record {
     pub fn new(now: Instant) -> Self {
-        Self { spins: Backoff::new(MAX_SPINS_SKIPPED), yields_from: now, crowded: false }
+        Self { spins: Backoff::new(MAX_SPINS_SKIPPED), yields_from: now, shared_since: None }
+    }
+
+    fn allows_spin(&mut self, now: Instant, pace: Pace) -> bool {
+        match &mut self.shared_since {
+            Some(since) if now >= *since + pace.of(LONGEST_SHARING) => {
+                *since = now;
+                false
+            }
+            _ => self.spins.allows(),
+        }
+    }
+
+    fn note_yield(&mut self, start: Instant, pace: Pace) {
+        let away = start.elapsed();
+        self.shared_since =
+            (away > pace.of(EMPTY_YIELD)).then(|| self.shared_since.unwrap_or(start));
+        if self.shared_since.is_none() {
+            self.yields_from = start + pace.of(ALONE);
+        } else if away > pace.of(SLOW_YIELD) {
+            self.yields_from = start + (away * YIELD_PENALTY).min(LONGEST_PENALTY);
+        }
     }
 }
 
@@ -56,8 +80,9 @@ pub fn spin_until(mut done: impl FnMut(&mut Engine) -> bool) {
     let Some(lock) = ENGINE.get() else { return };
     let mut engine = lock.lock();
     let mut success = done(&mut engine);
-    if !success && engine.spinning.spins.allows() {
-        engine.attend(Instant::now(), true);
+    let (now, pace) = (Instant::now(), engine.pace);
+    if !success && engine.spinning.allows_spin(now, pace) {
+        engine.attend(now, true);
         success = spin(&mut engine, true, |engine, _| done(engine)) == Outcome::Done;
         engine.spinning.spins.record(success);
     }
@@ -82,8 +107,8 @@ pub(super) fn spin(
     engine.spinners += 1;
     engine.stay_awake();
     let outcome = 'spin: loop {
-        let mut any_work = false;
-        for _ in 0..if yields && engine.spinning.crowded { 1 } else { STEPS_PER_LOOK } {
+        let (mut any_work, crowded) = (false, yields && engine.spinning.shared_since.is_some());
+        for _ in 0..if crowded { 1 } else { STEPS_PER_LOOK } {
             let worked = engine.step() | (engine.is_network_busy() && engine.serve_network());
             if done(engine, worked) {
                 break 'spin Outcome::Done;
@@ -101,14 +126,9 @@ pub(super) fn spin(
         if now >= start + pace.of(LONGEST) {
             break Outcome::Busy;
         }
-        let Record { yields_from, crowded, .. } = engine.spinning;
-        if yields && now >= yields_from && (crowded || now >= start + pace.of(ALONE)) {
+        if yields && now >= engine.spinning.yields_from {
             unlocked(engine, std::thread::yield_now);
-            let away = now.elapsed();
-            engine.spinning.crowded = away > pace.of(EMPTY_YIELD);
-            if away > pace.of(SLOW_YIELD) {
-                engine.spinning.yields_from = now + (away * YIELD_PENALTY).min(LONGEST_PENALTY);
-            }
+            engine.spinning.note_yield(now, pace);
         }
     };
     engine.spinners -= 1;

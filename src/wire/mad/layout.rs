@@ -25,13 +25,13 @@ impl Bits {
         u64::MAX >> (64 - self.2)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&self, bytes: &[u8]) -> u64 {
         let (span, after) = self.span();
         bytes[span].iter().fold(0, |all, &byte| all << 8 | u64::from(byte)) >> after & self.mask()
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&self, bytes: &mut [u8], value: u64) {
         let (span, after) = self.span();
         let shifted = ((value & self.mask()) << after).to_le_bytes();
