@@ -25,7 +25,10 @@ const EMPTY_YIELD: Duration = Duration::from_nanos(1500);
 const LONGEST_SHARING: Duration = Duration::from_millis(2);
 /// A thread that keeps the core for this long is computing. Waking up would have displaced it.
 const SLOW_YIELD: Duration = Duration::from_micros(500);
-/// After a slow yield there is none for this many times as long, which bounds what they can cost.
+/// What a quick yield saves over a sleep, and how much more than that slow ones may cost.
+const SAVING: Duration = Duration::from_micros(10);
+const MOST_LOST: Duration = Duration::from_millis(8);
+/// Beyond that, a slow yield is the last for this many times as long as it took.
 const YIELD_PENALTY: u32 = 32;
 const LONGEST_PENALTY: Duration = Duration::from_secs(1);
 
@@ -33,13 +36,19 @@ const LONGEST_PENALTY: Duration = Duration::from_secs(1);
 pub struct Record {
     spins: Backoff,
     yields_from: Instant,
+    lost: Duration,
     /// Since when every yield has let another thread run.
     shared_since: Option<Instant>,
 }
 
 impl Record {
     pub fn new(now: Instant) -> Self {
-        Self { spins: Backoff::new(MAX_SPINS_SKIPPED), yields_from: now, shared_since: None }
+        Self {
+            spins: Backoff::new(MAX_SPINS_SKIPPED),
+            yields_from: now,
+            lost: Duration::ZERO,
+            shared_since: None,
+        }
     }
 
     fn allows_spin(&mut self, now: Instant, pace: Pace) -> bool {
@@ -58,7 +67,12 @@ impl Record {
             (away > pace.of(EMPTY_YIELD)).then(|| self.shared_since.unwrap_or(start));
         if self.shared_since.is_none() {
             self.yields_from = start + pace.of(ALONE);
-        } else if away > pace.of(SLOW_YIELD) {
+        }
+        self.lost = match away > pace.of(SLOW_YIELD) {
+            true => (self.lost + away).min(pace.of(MOST_LOST)),
+            false => self.lost.saturating_sub(pace.of(SAVING)),
+        };
+        if self.lost == pace.of(MOST_LOST) {
             self.yields_from = start + (away * YIELD_PENALTY).min(LONGEST_PENALTY);
         }
     }
