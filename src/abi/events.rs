@@ -32,6 +32,7 @@ pub unsafe extern "C-unwind" fn rdma_get_cm_event(
     channel: *mut rdma_event_channel,
     event: *mut *mut rdma_cm_event,
 ) -> c_int {
+    boundary::cancellation_point();
     boundary::status(boundary::blocking(async move {
         // SAFETY: the caller's promise.
         let (channel, event) = unsafe { (Channel::borrow_raw(channel), place(event)?) };

@@ -4,13 +4,14 @@
 
 use std::os::fd::RawFd;
 
-use super::manager::{Context, IdKey, Manager};
-use super::progress;
+use super::event_queue::EventQueue;
+use super::manager::{Context, IdKey, Manager, Queued};
+use super::progress::{self, Engine};
 use crate::backend::verbs::{ibv_qp_attr, ibv_qp_type};
 use crate::backend::{
     Address, Backend, ConnParam, Ece, Event, Id, Membership, Parts, PortSpace, Route, Waiting,
 };
-use crate::sys::{Errno, Result, wait};
+use crate::sys::Result;
 
 pub struct Soft;
 
@@ -29,42 +30,36 @@ fn with_id<T>(
     })
 }
 
-/// Takes an event that is there, or that comes within the engine's short spin.
-fn take_soon(channel: RawFd) -> Result<Option<Event>> {
-    let mut serial = 0;
-    let at_once = with(|manager, cx| {
-        let event = manager.take_event(cx, channel, false)?;
-        if event.is_none() {
-            let channel = manager.channel(channel)?;
-            if !channel.blocks() {
-                return Err(Errno::AGAIN);
-            }
-            channel.watch();
-            serial = channel.serial;
-        }
-        Ok(event)
-    })?;
-    if at_once.is_some() {
-        return Ok(at_once);
-    }
-    // Another thread may destroy the channel meanwhile.
-    let remains =
-        |manager: &mut Manager| manager.channel(channel).is_ok_and(|c| c.serial == serial);
-    let take = |manager: &mut Manager, cx: &mut Context| {
-        if remains(manager) { manager.take_event(cx, channel, false) } else { Err(Errno::BADF) }
-    };
-    let mut taken = Ok(None);
-    progress::spin_until(|engine| {
-        taken = engine.manage(take);
-        !matches!(taken, Ok(None))
-    });
-    with(|manager, cx| {
-        let event = taken.transpose().or_else(|| take(manager, cx).transpose());
-        if remains(manager) {
-            manager.channel(channel)?.unwatch();
-        }
-        event.transpose()
+/// Runs a command whose event Linux queues within the call, so that `poll` must show it at once.
+fn with_id_and_event<T>(
+    id: Id,
+    run: impl FnOnce(&mut Manager, &mut Context, IdKey) -> Result<T>,
+) -> Result<T> {
+    progress::with(|engine| {
+        engine.stop_expecting();
+        let key = engine.manager.find_working(id)?;
+        engine.manage(|manager, cx| run(manager, cx, key))
     })
+}
+
+#[derive(Clone, Copy)]
+struct Channel(RawFd);
+
+impl progress::Channel for Channel {
+    type Queued = Queued;
+    type Event = Event;
+
+    fn queue(self, engine: &mut Engine) -> Result<&mut EventQueue<Queued>> {
+        engine.manager.channel(self.0)
+    }
+
+    fn hand_out(self, engine: &mut Engine, queued: Queued) -> Event {
+        engine.manage(|manager, cx| manager.hand_out(cx, self.0, queued))
+    }
+
+    fn on_waited(self, engine: &mut Engine) {
+        engine.expect_reader(self.0);
+    }
 }
 
 impl Backend for Soft {
@@ -78,16 +73,7 @@ impl Backend for Soft {
     }
 
     fn next_event(&self, channel: RawFd) -> Waiting<'_, Event> {
-        Box::pin(async move {
-            let mut event = take_soon(channel)?;
-            loop {
-                if let Some(event) = event {
-                    return Ok(event);
-                }
-                wait::take_one(channel).await?;
-                event = with(|manager, cx| manager.take_event(cx, channel, true))?;
-            }
-        })
+        Box::pin(progress::next_event(Channel(channel)))
     }
 
     fn create_id(
@@ -106,11 +92,11 @@ impl Backend for Soft {
     }
 
     fn migrate_id(&self, id: Id, to: RawFd) -> Result<u32> {
-        with_id(id, |manager, _, key| manager.migrate(key, to))
+        with_id_and_event(id, |manager, _, key| manager.migrate(key, to))
     }
 
     fn set_option(&self, id: Id, level: i32, name: i32, value: &[u8]) -> Result<()> {
-        with_id(id, |manager, cx, key| manager.set_option(cx, key, (level, name), value))
+        with_id_and_event(id, |manager, cx, key| manager.set_option(cx, key, (level, name), value))
     }
 
     fn bind(&self, id: Id, address: &Address) -> Result<()> {
@@ -176,6 +162,6 @@ impl Backend for Soft {
     }
 
     fn write_event(&self, id: Id, kind: u32, status: i32, arg: u64) -> Result<()> {
-        with_id(id, |manager, _, key| manager.write_event(key, kind, status, arg))
+        with_id_and_event(id, |manager, _, key| manager.write_event(key, kind, status, arg))
     }
 }

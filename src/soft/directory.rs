@@ -131,6 +131,14 @@ impl Directory {
         self.lock(key.held())
     }
 
+    /// Holds `count` rows from `first`, in one system call. They are released one by one.
+    pub fn hold_run(&mut self, first: Key, count: u64) -> Result<()> {
+        let bytes = first.held()..first.held() + count;
+        self.locks.lock(bytes.clone())?;
+        bytes.for_each(|byte| *self.own.entry(byte).or_default() += 1);
+        Ok(())
+    }
+
     pub fn release(&mut self, key: Key) {
         self.unlock(key.held());
     }
@@ -229,7 +237,7 @@ impl Directory {
 
     fn lock(&mut self, byte: u64) -> Result<()> {
         if !self.own.contains_key(&byte) {
-            self.locks.lock(byte)?;
+            self.locks.lock(byte..byte + 1)?;
         }
         *self.own.entry(byte).or_default() += 1;
         Ok(())

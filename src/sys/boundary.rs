@@ -21,6 +21,7 @@ type CleanupBuffer = MaybeUninit<[usize; 4]>;
 
 unsafe extern "C-unwind" {
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+    safe fn pthread_testcancel();
     fn _pthread_cleanup_push(
         buffer: *mut CleanupBuffer,
         routine: unsafe extern "C" fn(*mut c_void),
@@ -81,6 +82,13 @@ pub fn blocking<T: Copy, F: Future<Output = Result<T>>>(future: F) -> Result<T> 
     // SAFETY: this pops the buffer pushed above, and runs `discard`.
     unsafe { _pthread_cleanup_pop(&mut cleanup, 1) };
     result
+}
+
+/// For a call that is a cancellation point even when it need not wait. The caller must be as for
+/// [`blocking`].
+#[inline(always)]
+pub fn cancellation_point() {
+    pthread_testcancel();
 }
 
 /// The C shape "0, or -1 with `errno` set".

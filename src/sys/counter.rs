@@ -41,9 +41,8 @@ impl Counter {
     }
 
     /// Whether a read would wait for an event.
-    pub fn blocks(&self) -> bool {
-        rustix::fs::fcntl_getfl(&self.0)
-            .is_ok_and(|flags| !flags.contains(rustix::fs::OFlags::NONBLOCK))
+    pub fn blocks(&self) -> Result<bool> {
+        rustix::fs::fcntl_getfl(&self.0).map(|flags| !flags.contains(rustix::fs::OFlags::NONBLOCK))
     }
 }
 

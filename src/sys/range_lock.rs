@@ -17,8 +17,8 @@ impl RangeLocks {
             .map(Self)
     }
 
-    pub fn lock(&self, offset: u64) -> Result<()> {
-        self.control(libc::F_OFD_SETLK, libc::F_RDLCK, offset..offset + 1).map(drop)
+    pub fn lock(&self, range: Range<u64>) -> Result<()> {
+        self.control(libc::F_OFD_SETLK, libc::F_RDLCK, range).map(drop)
     }
 
     pub fn unlock(&self, offset: u64) -> Result<()> {

@@ -13,8 +13,8 @@ use super::object::key;
 use crate::backend::verbs::*;
 use crate::soft::event_queue::EventQueue;
 use crate::soft::progress::{self, Engine};
-use crate::soft::verbs::Subject;
-use crate::sys::boundary::{blocking, status};
+use crate::soft::verbs::{ChannelKey, Cookie, CqKey, Subject};
+use crate::sys::boundary::{blocking, cancellation_point, status};
 use crate::sys::{Errno, Result, wait};
 
 /// A wait for acknowledgements that is longer than this is most likely a thread waiting for itself.
@@ -26,33 +26,30 @@ const LONGEST_SLEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 static DESTROYERS: AtomicU32 = AtomicU32::new(0);
 static BELL: AtomicU32 = AtomicU32::new(0);
 
+#[derive(Clone, Copy)]
+struct Channel(ChannelKey);
+
+impl progress::Channel for Channel {
+    type Queued = CqKey;
+    type Event = Cookie;
+
+    fn queue(self, engine: &mut Engine) -> Result<&mut EventQueue<CqKey>> {
+        engine.base.verbs.channel_events(self.0)
+    }
+
+    fn hand_out(self, engine: &mut Engine, cq: CqKey) -> Cookie {
+        engine.base.verbs.hand_out_cq_event(cq)
+    }
+}
+
 /// Waits for the next completion event of a built-in channel, and returns its CQ.
 ///
 /// # Safety
 /// The channel is live until the future ends.
 pub async unsafe fn next_cq_event(channel: *mut ibv_comp_channel) -> Result<*mut ibv_cq> {
     // SAFETY: the caller's promise.
-    let (key, fd) = unsafe { (key(channel)?, (*channel).fd) };
-    let holds = |engine: &mut Engine, test: fn(&EventQueue<_>) -> bool| {
-        engine.base.verbs.channel_events(key).is_some_and(test)
-    };
-    loop {
-        if progress::with(|engine| Ok(holds(engine, |queue| queue.is_empty() && queue.blocks())))? {
-            let mut destroyed = false;
-            progress::spin_until(|engine| {
-                destroyed = !holds(engine, |_| true);
-                !holds(engine, EventQueue::is_empty)
-            });
-            if destroyed {
-                // Its descriptor is no longer ours, and a wait in the kernel would have gone on.
-                wait::poll(&mut [], None).await?;
-            }
-        }
-        wait::take_one(fd).await?;
-        if let Some(cq) = progress::with(|engine| engine.base.verbs.pop_cq_event(key))? {
-            return Ok(ptr::with_exposed_provenance_mut(cq));
-        }
-    }
+    let channel = Channel(unsafe { key(channel) }?);
+    progress::next_event(channel).await.map(ptr::with_exposed_provenance_mut)
 }
 
 pub unsafe extern "C-unwind" fn get_cq_event(
@@ -63,6 +60,7 @@ pub unsafe extern "C-unwind" fn get_cq_event(
     if cq.is_null() || cq_context.is_null() {
         return status(Err(Errno::INVAL));
     }
+    cancellation_point();
     // SAFETY: the C contract. A CQ lives until its event is acknowledged.
     status(unsafe {
         blocking(next_cq_event(channel)).map(|found| {

@@ -117,6 +117,8 @@ pub fn of(directory: &Directory, message: &Message, gid: Gid) -> Owner {
         Some(id) => Owner::Node(node_of(id)),
         None if message.service().is_none() => Owner::Everyone,
         None => (candidates(message, gid).into_iter())
+            // Whoever listens on loopback is listed under the wildcard.
+            .filter(|(_, scope)| !matches!(scope, Scope::Ip(ip) if ip.is_loopback()))
             .find_map(|(service, scope)| directory.find(service.listener_key(scope)))
             .map_or(Owner::Nobody, Owner::Node),
     }

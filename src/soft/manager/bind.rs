@@ -1,6 +1,7 @@
 //! Giving an id its own address and port.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Instant;
 
 use super::id::{Id, IdKey, State};
 use super::policy::may_bind;
@@ -68,19 +69,23 @@ impl Manager {
             }
             Address::Ib(ib) => Some(route::home_of_gid(&base.ports, ib.gid, ib.pkey)?),
         };
-        let family_only = id.options.family_only.unwrap_or_else(|| match address {
-            Address::Ip(ip) => ip.is_ipv4() || self.policy.current().ipv6_only,
+        let now = Instant::now();
+        let policy = self.policy.current(now);
+        let family_only = id.options.family_only.unwrap_or(match address {
+            Address::Ip(ip) => ip.is_ipv4() || policy.ipv6_only,
             Address::Ib(_) => false,
         });
         let claim = Claim::new(address, family_only, id.options.reuse_address);
         let space = space_of(address, id.space)?;
-        let ephemeral = self.policy.current().local_ports.clone();
+        let ephemeral = policy.local_ports.clone();
         let mut tries = ephemeral.len();
         let binding = loop {
             let binding = match address.port() {
                 0 => {
                     let shared = (&mut base.directory, &mut base.random);
-                    self.spaces.bind_any(shared, space, ephemeral.clone(), claim)
+                    let chosen = self.spaces.choose(shared, space, ephemeral.clone(), claim, now);
+                    self.spaces.stock_expiry().inspect(|&expiry| base.reactor.wake_by(expiry));
+                    chosen
                 }
                 port if !may_bind(port) => Err(Errno::ACCESS),
                 port => self.spaces.bind(&mut base.directory, Service { space, port }, claim),

@@ -11,9 +11,9 @@ use crate::sys::{Errno, Result};
 
 pub struct Queued {
     /// The id that counts it: for a connect request, the listener.
-    pub id: IdKey,
-    pub membership: Option<MembershipKey>,
-    pub event: Event,
+    pub(super) id: IdKey,
+    pub(super) membership: Option<MembershipKey>,
+    pub(super) event: Event,
 }
 
 /// An event with no parameters.
@@ -49,16 +49,9 @@ impl Manager {
         self.channels.get_mut(&fd).ok_or(Errno::ACCESS)
     }
 
-    /// Takes the next event. With `has_token` the caller has read the channel's descriptor.
-    pub fn take_event(
-        &mut self,
-        cx: &mut Context,
-        fd: RawFd,
-        has_token: bool,
-    ) -> Result<Option<Event>> {
-        let channel = self.channel(fd)?;
-        let queued = if has_token { channel.redeem() } else { channel.pop() };
-        let Some(Queued { id: key, membership, event }) = queued else { return Ok(None) };
+    /// Does the accounts for an event that has just left the channel's queue.
+    pub fn hand_out(&mut self, cx: &mut Context, fd: RawFd, queued: Queued) -> Event {
+        let Queued { id: key, membership, event } = queued;
         let id = &mut self.ids[key];
         id.waiting.pop_front();
         id.handed_out = id.handed_out.wrapping_add(1);
@@ -69,7 +62,7 @@ impl Manager {
             self.place_on(IdKey::from_handle(event.handle), Some(fd));
             self.request_taken(&mut cx.base.reactor, key);
         }
-        Ok(Some(event))
+        event
     }
 
     /// Returns how many events had been handed out.

@@ -8,6 +8,7 @@
 
 mod bind;
 mod dispatch;
+mod ephemeral;
 mod events;
 mod ib;
 mod id;
@@ -27,7 +28,8 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
-use self::events::{Queued, plain};
+pub use self::events::Queued;
+use self::events::plain;
 pub use self::id::IdKey;
 use self::id::{Id, Role, State};
 use self::multicast::{Membership, MembershipKey};
@@ -153,6 +155,9 @@ impl Manager {
             self.make_second_try(cx, key);
         }
         self.ib_timeout(cx, now);
+        if let Some(expiry) = self.spaces.expire_stock(&mut cx.base.directory, now) {
+            cx.base.reactor.wake_by(expiry);
+        }
     }
 
     /// The process is ending: tells the peers that would not otherwise find out.

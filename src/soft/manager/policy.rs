@@ -27,8 +27,7 @@ impl Default for Policy {
 }
 
 impl Policy {
-    pub fn current(&mut self) -> &Self {
-        let now = Instant::now();
+    pub fn current(&mut self, now: Instant) -> &Self {
         if self.read_at.is_none_or(|then| now > then + FRESH_FOR) {
             self.read_at = Some(now);
             if let Some(&[low @ 1..=u16::MAX, high]) =

@@ -6,10 +6,12 @@
 //! ports, so any number of connections cost it next to nothing.
 
 use std::ops::RangeInclusive;
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::ephemeral::{RUN, Stock};
 use crate::backend::{Address, PortSpace};
 use crate::soft::directory::{Directory, Key, Table};
 use crate::soft::link::owner::{Service, digest};
@@ -114,6 +116,8 @@ pub struct PortSpaces {
     /// For each port, how many bindings make each claim.
     own: FxHashMap<Service, SmallVec<[(Claim, u32); 1]>>,
     last_chosen: Option<u16>,
+    /// Ports whose brief rows are held for bindings to come.
+    stock: Stock,
 }
 
 impl PortSpaces {
@@ -146,8 +150,71 @@ impl PortSpaces {
         Err(Errno::ADDRINUSE)
     }
 
-    /// Binds a port of `range` that nobody uses.
-    pub fn bind_any(
+    /// Binds a port of `range` that nobody uses. Call [`Self::expire_stock`] at [`Self::stock_expiry`].
+    pub fn choose(
+        &mut self,
+        (directory, random): (&mut Directory, &mut Random),
+        space: PortSpace,
+        range: RangeInclusive<u16>,
+        claim: Claim,
+        now: Instant,
+    ) -> Result<Binding> {
+        if self.stock.note_choice(&range, now) && self.stock.is_empty() {
+            self.claim_run(directory, space, &range);
+        }
+        while let Some(service) = self.stock.take() {
+            let row = brief_row(service);
+            if service.space == space
+                && range.contains(&service.port)
+                && !self.own.contains_key(&service)
+            {
+                self.last_chosen = Some(service.port);
+                return Ok(self.record(Binding { service, claim, row }));
+            }
+            directory.release(row);
+        }
+        self.bind_any((directory, random), space, range, claim)
+    }
+
+    pub fn stock_expiry(&self) -> Option<Instant> {
+        self.stock.expiry()
+    }
+
+    /// Gives back the ports that were claimed ahead, if it is time. Otherwise says when it will be.
+    pub fn expire_stock(&mut self, directory: &mut Directory, now: Instant) -> Option<Instant> {
+        if self.stock.expiry()? <= now {
+            self.return_stock(directory);
+        }
+        self.stock.expiry()
+    }
+
+    fn return_stock(&mut self, directory: &mut Directory) {
+        self.stock.abandon().for_each(|service| directory.release(brief_row(service)));
+    }
+
+    /// Stocks the ports that follow the last one chosen, if no other process has any of them.
+    fn claim_run(
+        &mut self,
+        directory: &mut Directory,
+        space: PortSpace,
+        range: &RangeInclusive<u16>,
+    ) {
+        let last = self.last_chosen.filter(|port| range.contains(port));
+        let Some(last) = last.filter(|&port| range.end() - port > RUN) else { return };
+        let (first, count) = (Service { space, port: last + 1 }, u64::from(RUN));
+        if directory.hold_run(brief_row(first), count).is_err() {
+            return;
+        }
+        self.stock.fill(space, first.port..first.port + RUN);
+        let described = described_row(first, Claim(0));
+        if directory.other_holds_in(brief_row(first), count).is_some()
+            || directory.other_holds_in(described, count << Claim::BITS).is_some()
+        {
+            self.return_stock(directory);
+        }
+    }
+
+    fn bind_any(
         &mut self,
         (directory, random): (&mut Directory, &mut Random),
         space: PortSpace,
@@ -303,6 +370,29 @@ mod tests {
         b.0.release(&mut b.1, theirs);
         a.0.rebind(&mut a.1, ours, alone).unwrap();
         assert_eq!(b.bind(port, shared).map(drop), Err(Errno::ADDRINUSE));
+    }
+
+    #[test]
+    fn ports_that_were_claimed_ahead_come_back_after_a_pause() {
+        let (mut a, mut b, now) = (process(), process(), Instant::now());
+        // The other tests keep to a port space of their own.
+        let (space, any) = (PortSpace::Ib, claim("0.0.0.0", true, false));
+        let choose = |a: &mut Process| {
+            let shared = (&mut a.1, &mut Random::default());
+            a.0.choose(shared, space, 30_000..=60_000, any, now).unwrap().service
+        };
+        let last = std::iter::repeat_with(|| (choose(&mut a), a.0.stock_expiry()))
+            .find_map(|(service, expiry)| expiry.map(|_| service))
+            .unwrap();
+        let after = |steps| Service { port: last.port + steps, ..last };
+        a.0.bind(&mut a.1, after(1), any).unwrap();
+        assert_eq!(choose(&mut a), after(2));
+        assert!(b.0.bind(&mut b.1, after(3), any).is_err());
+
+        let expiry = a.0.expire_stock(&mut a.1, now).unwrap();
+        assert_eq!(a.0.expire_stock(&mut a.1, expiry), None);
+        let free = [1, 2, 3].map(|steps| b.0.bind(&mut b.1, after(steps), any).is_ok());
+        assert_eq!(free, [false, false, true]);
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::attention::Attention;
 use super::burst::Burst;
+use super::expectation::Expectation;
 use super::pace::Pace;
 use super::spin;
 use crate::settings::Settings;
@@ -29,6 +30,7 @@ pub struct Engine {
     /// When `WIRECM_FAULT` has the devices removed.
     removal: Option<Instant>,
     pub(super) attention: Attention,
+    pub(super) expectation: Expectation,
     pub(super) pace: Pace,
     burst: Burst,
     pub(super) spinning: spin::Record,
@@ -62,6 +64,7 @@ impl Engine {
             base,
             manager: Manager::default(),
             attention: Attention::new(Instant::now(), pace),
+            expectation: Expectation::default(),
             pace,
             burst: Burst::default(),
             spinning: spin::Record::new(Instant::now()),
@@ -189,6 +192,7 @@ impl Engine {
     /// Has the peers wake the progress thread from now on. False if work keeps coming instead.
     pub(super) fn try_sleep(&mut self) -> bool {
         const ROUNDS: u32 = 8;
+        self.stop_expecting();
         self.poll_network(false);
         self.rings_wake = true;
         (0..ROUNDS).any(|_| {
@@ -232,6 +236,7 @@ impl Engine {
     fn handle_timeout(&mut self, woken: Instant, worked: bool, network_was_busy: bool) {
         let now = Instant::now();
         self.base.reactor.clear_alarm();
+        self.stop_expecting();
         if self.attention.next_tick().is_some_and(|tick| tick <= woken) {
             self.attention.look_in(woken, worked);
             self.poll_network(self.network_polled && network_was_busy);

@@ -9,6 +9,8 @@ mod attention;
 mod backoff;
 mod burst;
 mod engine;
+mod events;
+mod expectation;
 mod pace;
 mod spin;
 
@@ -17,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use self::backoff::Backoff;
 pub use self::engine::Engine;
-pub use self::spin::spin_until;
+pub use self::events::{Channel, next_event};
 use crate::settings;
 use crate::soft::verbs::{ActiveQp, QpKey};
 use crate::sys::fork::PerProcess;
@@ -34,11 +36,18 @@ static ENGINE: PerProcess<Arc<Mutex<Engine>>> = PerProcess::new();
 /// Runs `call` on the engine, starting it at first use. This reaches no cancellation point.
 #[inline]
 pub fn with<T>(call: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
-    let mut engine = ENGINE.get().map_or_else(start, Ok)?.lock();
-    engine.end_burst();
+    let mut engine = enter()?;
     let result = call(&mut engine);
     leave(engine);
     result
+}
+
+/// Makes progress for a short while, until `done`, in the hope of saving the caller a sleep.
+pub fn spin_until(done: impl FnMut(&mut Engine) -> bool) {
+    if let Ok(mut engine) = enter() {
+        spin::until(&mut engine, done);
+        leave(engine);
+    }
 }
 
 /// Has `post` add to a QP's send queue, and sends what it added, even if it failed part of the way.
@@ -52,6 +61,13 @@ pub fn send(key: QpKey, post: impl FnOnce(&mut ActiveQp<'_>) -> Result<()>) -> R
     engine.transmit(key, carrier, bytes);
     leave(engine);
     result
+}
+
+#[inline(always)]
+fn enter() -> Result<MutexGuard<'static, Engine>> {
+    let mut engine = ENGINE.get().map_or_else(start, Ok)?.lock();
+    engine.end_burst();
+    Ok(engine)
 }
 
 /// Settles the engine, frees its lock, and then wakes the peers that are owed it.

@@ -4,9 +4,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::Engine;
 use super::backoff::Backoff;
 use super::pace::Pace;
-use super::{ENGINE, Engine, leave};
 use crate::sys::lock::MutexGuard;
 
 /// How long a thread looks without finding any work. A sleep and a wake-up cost about this much.
@@ -87,25 +87,19 @@ pub enum Outcome {
     Busy,
 }
 
-/// Makes progress for a short while, until `done`, in the hope of saving the caller a sleep.
-///
-/// It does not, for a time, once that has kept failing.
-pub fn spin_until(mut done: impl FnMut(&mut Engine) -> bool) {
-    let Some(lock) = ENGINE.get() else { return };
-    let mut engine = lock.lock();
-    let mut success = done(&mut engine);
+/// Spins for a thread of the program until `done`, unless that has lately kept failing.
+pub(super) fn until(
+    engine: &mut MutexGuard<'_, Engine>,
+    mut done: impl FnMut(&mut Engine) -> bool,
+) {
+    let mut success = done(engine);
     let (now, pace) = (Instant::now(), engine.pace);
     if !success && engine.spinning.allows_spin(now, pace) {
         engine.attend(now, true);
-        success = spin(&mut engine, true, |engine, _| done(engine)) == Outcome::Done;
+        success = spin(engine, true, |engine, _| done(engine)) == Outcome::Done;
         engine.spinning.spins.record(success);
     }
-    if success {
-        engine.attend(Instant::now(), true)
-    } else {
-        engine.attention.sleeping()
-    }
-    leave(engine);
+    if success { engine.attend(Instant::now(), true) } else { engine.attention.sleeping() }
 }
 
 /// Polls the links until `done`, which is told whether they had work.

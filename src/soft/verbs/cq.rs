@@ -91,18 +91,15 @@ impl Verbs {
         Ok(())
     }
 
-    pub fn channel_events(&self, channel: ChannelKey) -> Option<&EventQueue<CqKey>> {
-        self.shared.channels.get(channel)
+    pub fn channel_events(&mut self, channel: ChannelKey) -> Result<&mut EventQueue<CqKey>> {
+        self.shared.channels.get_mut(channel).ok_or(STALE)
     }
 
-    /// Takes the next event, for a caller who has read the descriptor.
-    pub fn pop_cq_event(&mut self, channel: ChannelKey) -> Result<Option<Cookie>> {
-        let event = self.shared.channels.get_mut(channel).ok_or(STALE)?.redeem();
-        Ok(event.map(|key| {
-            let cq = &mut self.shared.cqs[key];
-            cq.reported = cq.reported.wrapping_add(1);
-            cq.config.cookie
-        }))
+    /// Counts an event that has just left its channel's queue.
+    pub fn hand_out_cq_event(&mut self, key: CqKey) -> Cookie {
+        let cq = &mut self.shared.cqs[key];
+        cq.reported = cq.reported.wrapping_add(1);
+        cq.config.cookie
     }
 
     /// Returns the CQ and how many entries it really holds.
