@@ -201,7 +201,7 @@ static int scan(struct listing *listing, struct dirent ***result, entry_filter *
 			found->gl_stat = stat##bits;                                                       \
 			found->gl_lstat = lstat##bits;                                                     \
 		}                                                                                          \
-		return NEXT(glob##bits)(pattern, flags, on_error, found);                                  \
+		return NEWEST(glob##bits)(pattern, flags, on_error, found);                                \
 	}
 
 CALLS()

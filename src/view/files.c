@@ -119,18 +119,9 @@ static char *resolve(const struct node *node, char *resolved)
 	ANSWER(int, name, parameters, arguments,          \
 	       (path = stand_in(&node), NEXT(name) arguments ?: (status->number = inode(&node), 0)))
 
-/* Most calls have a twin with 64 in its name. `__xstat` is `stat` to programs built before glibc 2.33. */
-#define CALLS(bits)                                                                                  \
-	ANSWER(int, open##bits, (const char *path, int flags, ...), (path, flags, MODE_AFTER(flags)), \
-	       open_node(&node, flags))                                                              \
-	ANSWER(int, openat##bits, (int at, const char *path, int flags, ...),                        \
-	       (at, path, flags, MODE_AFTER(flags)), open_node(&node, flags))                        \
-	ANSWER(int, __open##bits##_2, (const char *path, int flags), (path, flags),                  \
-	       open_node(&node, flags))                                                              \
-	ANSWER(int, __openat##bits##_2, (int at, const char *path, int flags), (at, path, flags),    \
-	       open_node(&node, flags))                                                              \
-	ANSWER(FILE *, fopen##bits, (const char *path, const char *mode), (path, mode),              \
-	       open_stream(&node, mode))                                                             \
+/* Before glibc 2.33 there is no `stat` in libc: programs built then call `__xstat`. */
+#if __GLIBC_PREREQ(2, 33)
+#define STAT_CALLS(bits)                                                                             \
 	EXAMINE(stat##bits, (const char *path, struct stat##bits *status), (path, status), st_ino)   \
 	EXAMINE(lstat##bits, (const char *path, struct stat##bits *status), (path, status), st_ino)  \
 	EXAMINE(fstatat##bits, (int at, const char *path, struct stat##bits *status, int flags),     \
@@ -144,7 +135,37 @@ static char *resolve(const struct node *node, char *resolved)
 	{                                                                                            \
 		(void)version;                                                                       \
 		return lstat##bits(path, status);                                                    \
+	}                                                                                            \
+	EXPORT int __fxstatat##bits(int version, int at, const char *path,                           \
+				    struct stat##bits *status, int flags)                            \
+	{                                                                                            \
+		(void)version;                                                                       \
+		return fstatat##bits(at, path, status, flags);                                       \
 	}
+#else
+#define STAT_CALLS(bits)                                                                             \
+	EXAMINE(__xstat##bits, (int version, const char *path, struct stat##bits *status),           \
+		(version, path, status), st_ino)                                                     \
+	EXAMINE(__lxstat##bits, (int version, const char *path, struct stat##bits *status),          \
+		(version, path, status), st_ino)                                                     \
+	EXAMINE(__fxstatat##bits,                                                                    \
+		(int version, int at, const char *path, struct stat##bits *status, int flags),       \
+		(version, at, path, status, flags), st_ino)
+#endif
+
+/* Most calls have a twin with 64 in its name. */
+#define CALLS(bits)                                                                                  \
+	ANSWER(int, open##bits, (const char *path, int flags, ...), (path, flags, MODE_AFTER(flags)), \
+	       open_node(&node, flags))                                                              \
+	ANSWER(int, openat##bits, (int at, const char *path, int flags, ...),                        \
+	       (at, path, flags, MODE_AFTER(flags)), open_node(&node, flags))                        \
+	ANSWER(int, __open##bits##_2, (const char *path, int flags), (path, flags),                  \
+	       open_node(&node, flags))                                                              \
+	ANSWER(int, __openat##bits##_2, (int at, const char *path, int flags), (at, path, flags),    \
+	       open_node(&node, flags))                                                              \
+	ANSWER(FILE *, fopen##bits, (const char *path, const char *mode), (path, mode),              \
+	       open_stream(&node, mode))                                                             \
+	STAT_CALLS(bits)
 
 CALLS()
 CALLS(64)
@@ -164,7 +185,13 @@ REDIRECT(ssize_t, lgetxattr, (const char *path, const char *name, void *value, s
 REDIRECT(ssize_t, listxattr, (const char *path, char *names, size_t size), (path, names, size))
 REDIRECT(ssize_t, llistxattr, (const char *path, char *names, size_t size), (path, names, size))
 
-ANSWER(char *, realpath, (const char *path, char *resolved), (path, resolved), resolve(&node, resolved))
+EXPORT char *realpath(const char *path, char *resolved)
+{
+	struct node node;
+
+	return look_up(path, &node, NULL, NULL) ? resolve(&node, resolved) : NEWEST(realpath)(path, resolved);
+}
+
 ANSWER(char *, __realpath_chk, (const char *path, char *resolved, size_t size), (path, resolved, size),
        resolve(&node, resolved))
 ANSWER(char *, canonicalize_file_name, (const char *path), (path), resolve(&node, NULL))

@@ -20,14 +20,35 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-/* The definition of a function that ours hides. */
-#define NEXT(function)                                                       \
+#define FOUND_ONCE(function, search)                                         \
 	({                                                                   \
 		static void *_Atomic found;                                  \
 		if (!found)                                                  \
-			found = dlsym(RTLD_NEXT, #function);                 \
+			found = search;                                      \
 		(__typeof__(&function))found;                                \
 	})
+
+/* The definition of a function that ours hides. */
+#define NEXT(function) FOUND_ONCE(function, dlsym(RTLD_NEXT, #function))
+
+/*
+ * The same, for a function of which libc keeps several versions. Before glibc 2.36, RTLD_NEXT finds
+ * the oldest, and the oldest realpath refuses to allocate its result. A library's handle finds the
+ * newest. Getting one may allocate, so this is not for calls that an allocator makes as it starts.
+ */
+#define NEWEST(function) FOUND_ONCE(function, newest(#function))
+
+static inline void *newest(const char *name)
+{
+	void *next = dlsym(RTLD_NEXT, name), *library;
+	Dl_info where;
+
+	if (dladdr(next, &where) && (library = dlopen(where.dli_fname, RTLD_LAZY | RTLD_NOLOAD))) {
+		next = dlsym(library, name);
+		dlclose(library);
+	}
+	return next;
+}
 
 enum node_kind { NODE_MISSING, NODE_DIRECTORY, NODE_FILE, NODE_DEVICE };
 
