@@ -23,5 +23,6 @@ int main(void)
 	SHOW(stat("dangling", &status));
 	SHOW(lstat("dangling", &status));
 	SHOW(fstatat(AT_FDCWD, "dangling", &status, AT_SYMLINK_NOFOLLOW));
+	SHOW(fstatat(AT_FDCWD, "/sys/class/infiniband/nothing", &status, AT_EMPTY_PATH));
 	return 0;
 }

@@ -25,11 +25,11 @@ static int fail(int error)
 	return -1;
 }
 
-/* A real path of the same kind and permissions. No file has the empty name. */
+/* A real path of the same kind and permissions. */
 static const char *stand_in(const struct node *node)
 {
 	static const char *const paths[] = {
-		[NODE_MISSING] = "",
+		[NODE_MISSING] = "/proc/sys/wirecm-missing",
 		[NODE_DIRECTORY] = "/proc/sys",
 		[NODE_FILE] = "/proc/version",
 		[NODE_DEVICE] = "/dev/null",
