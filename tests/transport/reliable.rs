@@ -177,6 +177,21 @@ fn an_answer_of_the_wrong_length_is_a_bad_response() {
 }
 
 #[test]
+fn a_repeated_read_that_is_refused_fails_though_later_requests_were_acknowledged() {
+    for selective in [false, true] {
+        let mut pair = pair_with(config(selective), Op::Read(REGION), 1);
+        pair.ends[0].queues.post(Op::Write(REGION), vec![1; 8], Ending::default());
+        pair.faults.loss = 100;
+        pair.step();
+        for (psn, syndrome) in [(1, Syndrome::Ack), (0, Syndrome::Nak(Nak::RemoteAccess))] {
+            let header = Header::new(17, psn, Body::Acknowledge(Aeth { syndrome, msn: 2 }));
+            pair.deliver(0, &Packet { header, payload: &[] });
+        }
+        assert_eq!(pair.ends[0].queues.failure, Some(Failure::RemoteAccess));
+    }
+}
+
+#[test]
 fn an_acknowledgement_of_what_was_never_sent_is_ignored() {
     let mut pair = pair_with(config(false), Op::Write(REGION), 1);
     pair.faults.loss = 100;

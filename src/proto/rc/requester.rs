@@ -303,12 +303,12 @@ impl Requester {
 
     /// The responder refuses the packet at `unacked`.
     fn on_nak(&mut self, now: Instant, queues: &mut impl Queues, aeth: Aeth) {
-        if self.executed > self.unacked {
-            // It has taken the packet since: this NAK was overtaken.
-            return;
-        }
+        // It has taken the packet since. A fatal NAK is its last word, so nothing overtakes that:
+        // it refuses a repeated READ.
+        let overtaken = self.executed > self.unacked;
         match aeth.syndrome {
             Syndrome::Ack => {}
+            Syndrome::NotReady(_) | Syndrome::Nak(Nak::Sequence) if overtaken => {}
             Syndrome::NotReady(code) => self.on_not_ready(now, queues, code),
             Syndrome::Nak(Nak::Sequence) => {
                 let gap = Gap::decode(aeth.msn);
