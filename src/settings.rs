@@ -4,8 +4,10 @@
 
 mod fault;
 
-use std::fmt;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::{env, fmt};
 
 use log::LevelFilter;
 
@@ -82,15 +84,15 @@ pub fn get() -> Result<&'static Settings> {
 
 impl Settings {
     pub fn from_environment() -> Result<Self, Invalid> {
-        Self::parse(|name| {
-            let value = std::env::var_os(name).filter(|_| !sys::is_secure_execution())?;
-            Some(value.to_string_lossy().into_owned())
-        })
+        Self::read(Variables(&|name| env::var_os(name).filter(|_| !sys::is_secure_execution())))
     }
 
     /// Reads the variables that `lookup` finds.
     pub fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, Invalid> {
-        let variables = Variables(&lookup);
+        Self::read(Variables(&|name| lookup(name).map(OsString::from)))
+    }
+
+    fn read(variables: Variables<'_>) -> Result<Self, Invalid> {
         let default_device = vec![PortSpec { kind: PortKind::Roce, netdev: None }];
         let faults = variables.read("WIRECM_FAULT", Faults::SYNTAX, Faults::parse)?;
         let faults = faults.unwrap_or_default();
@@ -113,13 +115,13 @@ impl Settings {
                     text.parse().ok()
                 })?
                 .unwrap_or(LevelFilter::Warn),
-            capture: variables.read("WIRECM_CAPTURE", "a file's name", |text| Some(text.into()))?,
+            capture: variables.path("WIRECM_CAPTURE"),
             faults,
         })
     }
 }
 
-struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
 
 impl Variables<'_> {
     fn read<T>(
@@ -128,10 +130,18 @@ impl Variables<'_> {
         takes: &'static str,
         parse: impl FnOnce(&str) -> Option<T>,
     ) -> Result<Option<T>, Invalid> {
-        match (self.0)(variable).filter(|value| !value.trim().is_empty()) {
+        let value = (self.0)(variable).map(|value| value.to_string_lossy().into_owned());
+        match value.filter(|value| !value.trim().is_empty()) {
             None => Ok(None),
             Some(value) => parse(value.trim()).map(Some).ok_or(Invalid { variable, value, takes }),
         }
+    }
+
+    /// A file's name need not be UTF-8.
+    fn path(&self, variable: &str) -> Option<PathBuf> {
+        let value = (self.0)(variable)?;
+        let name = value.as_bytes().trim_ascii();
+        (!name.is_empty()).then(|| OsStr::from_bytes(name).into())
     }
 }
 
@@ -202,6 +212,14 @@ mod tests {
                 vec![port(PortKind::Iwarp, None)],
             ]
         );
+    }
+
+    #[test]
+    fn a_captures_name_keeps_its_bytes() {
+        let name = OsStr::from_bytes(b"/tmp/Caf\xe9/trace.pcapng");
+        let lookup = |variable: &str| (variable == "WIRECM_CAPTURE").then(|| name.to_owned());
+        assert_eq!(Settings::read(Variables(&lookup)).unwrap().capture, Some(name.into()));
+        assert_eq!(with("WIRECM_CAPTURE", " ").unwrap().capture, None);
     }
 
     #[test]
