@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 use std::{fmt, fs, io};
@@ -51,18 +53,17 @@ struct Qp {
 pub fn list() -> Result<Entries> {
     let sockets = fs::read("/proc/self/net/unix").doing("read /proc/self/net/unix")?;
     let sockets = String::from_utf8_lossy(&sockets);
-    let names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
-    let names: BTreeSet<&str> = names.filter(|name| name.starts_with(SOCKET_PREFIX)).collect();
+    let listeners: BTreeSet<Listener<'_>> = sockets.lines().filter_map(Listener::parse).collect();
     let mut entries = Vec::new();
     // Few enough for any limit on descriptors.
-    for names in Vec::from_iter(names).chunks(128) {
-        let asked: Vec<_> = names.iter().filter_map(|name| ask(name)).collect();
+    for listeners in Vec::from_iter(listeners).chunks(128) {
+        let asked: Vec<_> = listeners.iter().filter_map(Listener::ask).collect();
         let deadline = Instant::now() + PATIENCE;
         for (pid, socket) in asked {
             let command = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
             let command = command.trim_end().replace(char::is_control, "?");
             let process = Entry { pid, command, ..Entry::default() };
-            match answer(&socket, deadline) {
+            match socket.map_or(Err(Errno::TIMEDOUT), |socket| answer(&socket, deadline)) {
                 Ok(text) => entries.extend(read_entries(&process, &text)),
                 Err(Errno::TIMEDOUT) => {
                     entries.push(Entry { state: "not answering".into(), ..process })
@@ -76,11 +77,45 @@ pub fn list() -> Result<Entries> {
     Ok(Entries(entries))
 }
 
-/// Connects, unless the process has gone or is another user's.
-fn ask(name: &str) -> Option<(i32, Fd)> {
-    let socket = unix::connect(&SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?).ok()?;
-    let peer = unix::credentials(&socket).ok()?;
-    (peer.uid == rustix::process::geteuid().as_raw()).then_some((peer.pid, socket))
+/// A process's status socket.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Listener<'a> {
+    name: &'a str,
+    inode: &'a str,
+}
+
+impl<'a> Listener<'a> {
+    /// Reads a line of `/proc/net/unix`.
+    fn parse(line: &'a str) -> Option<Self> {
+        const LISTENING: &str = "00010000";
+        let (fields, name) = line.split_once(" @")?;
+        let fields: Vec<&str> = fields.split_whitespace().collect();
+        let [_, _, _, LISTENING, _, _, inode] = fields[..] else { return None };
+        name.starts_with(SOCKET_PREFIX).then_some(Self { name, inode })
+    }
+
+    /// The process and a connection to it, unless it has gone or is another user's. There is no
+    /// connection if earlier questions, still unanswered, have filled its queue.
+    fn ask(&self) -> Option<(i32, Option<Fd>)> {
+        let socket = unix::connect(&SocketAddrUnix::new_abstract_name(self.name.as_bytes()).ok()?);
+        let (pid, uid) = match &socket {
+            Ok(socket) => unix::credentials(socket).map(|peer| (peer.pid, peer.uid)).ok()?,
+            Err(Errno::AGAIN) => self.holder()?,
+            Err(_) => return None,
+        };
+        (uid == rustix::process::geteuid().as_raw()).then_some((pid, socket.ok()))
+    }
+
+    /// Searches every process's descriptors for the socket, and returns a process and its user.
+    fn holder(&self) -> Option<(i32, u32)> {
+        let socket = PathBuf::from(format!("socket:[{}]", self.inode));
+        fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
+            let pid = process.file_name().to_str()?.parse().ok()?;
+            let mut fds = fs::read_dir(process.path().join("fd")).ok()?.flatten();
+            fds.find(|fd| fs::read_link(fd.path()).is_ok_and(|target| target == socket))?;
+            Some((pid, process.metadata().ok()?.uid()))
+        })
+    }
 }
 
 fn answer(socket: &Fd, deadline: Instant) -> sys::Result<String> {
