@@ -6,9 +6,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::verbs::ibv_sa_path_rec;
 use crate::wire::Gid;
-
-/// A path's MTU, rate and lifetime are exact, not bounds.
-const EXACTLY: u8 = 2;
+use crate::wire::mad::EXACTLY;
+use crate::wire::roce::entropy::LABEL_MASK;
 
 /// A subnet administrator's path record, which is big-endian, after flags that are not.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -42,7 +41,7 @@ impl PackedPath {
             dlid: self.dlid,
             slid: self.slid,
             raw_traffic: 0,
-            flow_label: (label_and_hops >> 8 & 0xf_ffff).to_be(),
+            flow_label: (label_and_hops >> 8 & LABEL_MASK).to_be(),
             hop_limit: label_and_hops as u8,
             traffic_class: self.traffic_class,
             reversible: (self.reversible >> 7).into(),

@@ -1,4 +1,4 @@
-//! The library's own thread.
+//! The library's own threads, and the hook that runs as the program exits.
 
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;

@@ -51,11 +51,12 @@ pub fn examine(options: &Options) -> Report {
     report.installation();
     match options.apply() {
         Ok(settings) => {
-            match report.backend(&settings) {
+            let choice = report.backend(&settings);
+            match choice {
                 Choice::Kernel => report.kernel(),
                 Choice::Builtin => report.udp_port(),
             }
-            if report.devices() {
+            if report.devices(choice) {
                 report.self_tests();
             }
         }
@@ -144,7 +145,7 @@ impl Report {
     }
 
     /// Says whether any port is active.
-    fn devices(&mut self) -> bool {
+    fn devices(&mut self, choice: Choice) -> bool {
         let all = match devices::list() {
             Ok(devices) => devices.0,
             Err(failure) => {
@@ -167,7 +168,7 @@ impl Report {
                 );
             }
         }
-        if self.backend == Some("kernel") {
+        if choice == Choice::Kernel {
             let listed = |name: &String| all.iter().any(|device| device.name == *name);
             for name in ibv::kernel_devices().iter().filter(|name| !listed(name)) {
                 let advice =

@@ -6,6 +6,7 @@
 //! if any does. That leaves 16 of the 32 bits as a check.
 
 use super::BTH_LEN;
+use super::entropy::LABEL_MASK;
 use super::ip::{Envelope, IPV4_LEN, IPV6_LEN, UDP_LEN};
 
 pub const LEN: usize = 4;
@@ -49,7 +50,7 @@ fn compute(envelope: &Envelope, ipv4_id: u16, packet: &[u8]) -> u32 {
     const JOINED: usize = 256;
     let len = packet.len() + LEN;
     let masked =
-        Envelope { traffic_class: 0xFF, hop_limit: 0xFF, flow_label: 0xF_FFFF, ..*envelope };
+        Envelope { traffic_class: 0xFF, hop_limit: 0xFF, flow_label: LABEL_MASK, ..*envelope };
     let mut head = [0xFF; JOINED];
     let ip = &mut head[ROUTE_HEADER_LEN..];
     let udp = ROUTE_HEADER_LEN

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use smallvec::SmallVec;
 
 use super::{Error, take};
+use crate::wire::roce::MASK_24;
 
 /// The size of a receive buffer, which holds a datagram and its [`UdHeader`].
 pub const BUFFER_LEN: usize = 2048;
@@ -13,7 +14,6 @@ pub const LONGEST_HEADER: usize = 28;
 const TAG: [u8; 4] = [0x55; 4];
 const DATA: u8 = 0;
 const CONTROL: u8 = 7;
-const QPN_MASK: u32 = 0xff_ffff;
 
 pub type Bytes = SmallVec<[u8; LONGEST_HEADER]>;
 
@@ -33,7 +33,7 @@ impl UdpHeader {
             return Err(Error::Tag);
         }
         let [version, operation, len, _] = take(&mut bytes)?;
-        let qp_num = u32::from_be_bytes(take(&mut bytes)?) & QPN_MASK;
+        let qp_num = u32::from_be_bytes(take(&mut bytes)?) & MASK_24;
         let source = match (version, len) {
             (4, 16) => take::<4>(&mut bytes)?.into(),
             (6, 28) => take::<16>(&mut bytes)?.into(),
@@ -47,7 +47,7 @@ impl UdpHeader {
         let (version, len) = if self.source.is_ipv4() { (4, 16) } else { (6, 28) };
         let mut bytes = Bytes::from_slice(&TAG);
         bytes.extend([version, if self.carries_data { DATA } else { CONTROL }, len, 0]);
-        bytes.extend((self.qp_num & QPN_MASK).to_be_bytes());
+        bytes.extend((self.qp_num & MASK_24).to_be_bytes());
         match self.source {
             IpAddr::V4(ip) => bytes.extend(ip.octets()),
             IpAddr::V6(ip) => bytes.extend(ip.octets()),
