@@ -87,18 +87,27 @@ impl Address {
 
     /// The bytes of its `sockaddr`.
     pub fn to_bytes(&self) -> SmallVec<[u8; size_of::<sockaddr_ib>()]> {
-        let mut bytes = SmallVec::new();
+        let (mut bytes, mut len) = ([0; size_of::<sockaddr_ib>()], 0);
         let (family, port) = (self.family().to_ne_bytes(), self.port().to_be_bytes());
-        let mut put = |fields: &[&[u8]]| fields.iter().for_each(|f| bytes.extend_from_slice(f));
+        let mut put = |field: &[u8]| {
+            bytes[len..][..field.len()].copy_from_slice(field);
+            len += field.len();
+        };
         match self {
-            Self::Ip(SocketAddr::V4(v4)) => put(&[&family, &port, &v4.ip().octets(), &[0; 8]]),
-            Self::Ip(SocketAddr::V6(v6)) => {
-                let [flow, scope] = [v6.flowinfo(), v6.scope_id()].map(u32::to_ne_bytes);
-                put(&[&family, &port, &flow, &v6.ip().octets(), &scope]);
+            Self::Ip(SocketAddr::V4(v4)) => {
+                put([family, port].as_flattened());
+                put(&v4.ip().octets());
+                put(&[0; 8]);
             }
-            Self::Ib(ib) => put(&[sockaddr_ib::from(*ib).as_bytes()]),
+            Self::Ip(SocketAddr::V6(v6)) => {
+                put([family, port].as_flattened());
+                put(&v6.flowinfo().to_ne_bytes());
+                put(&v6.ip().octets());
+                put(&v6.scope_id().to_ne_bytes());
+            }
+            Self::Ib(ib) => put(sockaddr_ib::from(*ib).as_bytes()),
         }
-        bytes
+        SmallVec::from_buf_and_len(bytes, len)
     }
 
     /// Reads a program's address. `None` for NULL, and for a family that no id can have.

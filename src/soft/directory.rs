@@ -131,7 +131,7 @@ impl Directory {
         self.lock(key.held())
     }
 
-    /// Holds `count` rows from `first`, in one system call. They are released one by one.
+    /// Holds `count` rows from `first`, in one system call.
     pub fn hold_run(&mut self, first: Key, count: u64) -> Result<()> {
         let bytes = first.held()..first.held() + count;
         self.locks.lock(bytes.clone())?;
@@ -141,6 +141,16 @@ impl Directory {
 
     pub fn release(&mut self, key: Key) {
         self.unlock(key.held());
+    }
+
+    pub fn release_run(&mut self, first: Key, count: u64) {
+        let bytes = first.held()..first.held() + count;
+        if bytes.clone().all(|byte| self.own.get(&byte) == Some(&1)) {
+            bytes.clone().for_each(|byte| _ = self.own.remove(&byte));
+            self.free(bytes);
+        } else {
+            bytes.for_each(|byte| self.unlock(byte));
+        }
     }
 
     /// How many times this process holds the row.
@@ -248,9 +258,13 @@ impl Directory {
         *count -= 1;
         if *count == 0 {
             self.own.remove(&byte);
-            if let Err(errno) = self.locks.unlock(byte) {
-                log::warn!("a directory entry stays until this process ends: {errno}");
-            }
+            self.free(byte..byte + 1);
+        }
+    }
+
+    fn free(&self, bytes: Range<u64>) {
+        if let Err(errno) = self.locks.unlock(bytes) {
+            log::warn!("a directory entry stays until this process ends: {errno}");
         }
     }
 }

@@ -49,8 +49,9 @@ pub fn guard<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// Runs a call that may block in the waits of [`super::wait`]; each is a cancellation point.
 ///
-/// If the thread is cancelled the future is dropped, so it must hold no lock across a wait. The
-/// caller must be an `extern "C-unwind"` function with no destructor pending.
+/// The future is an `async` block or function. If the thread is cancelled it is dropped, so it must
+/// hold no lock across a wait. The caller must be an `extern "C-unwind"` function with no
+/// destructor pending.
 pub fn blocking<T: Copy, F: Future<Output = Result<T>>>(future: F) -> Result<T> {
     unsafe extern "C" fn discard<F>(future: *mut c_void) {
         // Nobody is left to hear of a panic in a destructor.
@@ -67,20 +68,21 @@ pub fn blocking<T: Copy, F: Future<Output = Result<T>>>(future: F) -> Result<T> 
     let mut cleanup = CleanupBuffer::uninit();
     // SAFETY: both the buffer and the future outlive the matching pop, or the forced unwind.
     unsafe { _pthread_cleanup_push(&mut cleanup, discard::<F>, future.cast()) };
-    let result = loop {
+    let (result, finished) = loop {
         let step = guard(|| {
-            // SAFETY: the future stays in this frame until `discard` drops it there.
+            // SAFETY: the future stays in this frame until it has finished, or `discard` drops it.
             let future = unsafe { Pin::new_unchecked(&mut *future) };
             Ok(mailbox.with_waker(|waker| future.poll(&mut Context::from_waker(waker))))
         });
         match step {
             Ok(Poll::Pending) => mailbox.serve(),
-            Ok(Poll::Ready(result)) => break result,
-            Err(errno) => break Err(errno),
+            Ok(Poll::Ready(result)) => break (result, true),
+            Err(errno) => break (Err(errno), false),
         }
     };
-    // SAFETY: this pops the buffer pushed above, and runs `discard`.
-    unsafe { _pthread_cleanup_pop(&mut cleanup, 1) };
+    // SAFETY: this pops the buffer pushed above. An `async` block that has finished owns nothing,
+    // so only another needs `discard`.
+    unsafe { _pthread_cleanup_pop(&mut cleanup, (!finished).into()) };
     result
 }
 

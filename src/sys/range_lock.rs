@@ -21,8 +21,8 @@ impl RangeLocks {
         self.control(libc::F_OFD_SETLK, libc::F_RDLCK, range).map(drop)
     }
 
-    pub fn unlock(&self, offset: u64) -> Result<()> {
-        self.control(libc::F_OFD_SETLK, libc::F_UNLCK, offset..offset + 1).map(drop)
+    pub fn unlock(&self, range: Range<u64>) -> Result<()> {
+        self.control(libc::F_OFD_SETLK, libc::F_UNLCK, range).map(drop)
     }
 
     /// Some part of `range` that another holder has locked, not necessarily the first.

@@ -50,6 +50,8 @@ impl Medium {
 
     pub fn prepare_slot(&self, _: u64) {}
 
+    pub fn prepare_bulk(&self, _: u64) {}
+
     pub fn write_bulk<T>(
         &mut self,
         position: u64,

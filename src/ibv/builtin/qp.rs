@@ -9,7 +9,7 @@ use super::object::{Qp, create, free, input, key, number, optional_key, output};
 use crate::backend::verbs::*;
 use crate::soft::progress;
 use crate::soft::verbs::{QpConfig, QpKind};
-use crate::sys::boundary::{blocking, code, guard, pointer};
+use crate::sys::boundary::{blocking, catch, code, pointer};
 use crate::sys::{Errno, Result};
 
 const IBV_QP_CREATE_BLOCK_SELF_MCAST_LB: u32 = 1 << 1;
@@ -77,7 +77,7 @@ unsafe fn make(
 
 pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, init: *mut ibv_qp_init_attr) -> *mut ibv_qp {
     // SAFETY: the C contract.
-    pointer(guard(|| unsafe { make(pd, init, false, None) }))
+    pointer(catch(|| unsafe { make(pd, init, false, None) }))
 }
 
 pub unsafe extern "C" fn create_qp_ex(
@@ -88,7 +88,7 @@ pub unsafe extern "C" fn create_qp_ex(
         IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     // SAFETY: the C contract. The caller's struct begins as the plain one does, and may end before
     // a field that its mask leaves out.
-    pointer(guard(|| unsafe {
+    pointer(catch(|| unsafe {
         kind(input(init.cast::<ibv_qp_init_attr>())?.qp_type)?;
         let has = |field: u32| (*init).comp_mask & field != 0;
         let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) { (*init).create_flags } else { 0 };
@@ -110,7 +110,7 @@ pub unsafe extern "C" fn qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp_ex {
 pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
     let mask = mask.cast_unsigned();
     // SAFETY: the C contract.
-    code(guard(|| unsafe {
+    code(catch(|| unsafe {
         let (key, attr) = (key(qp)?, input(attr)?);
         progress::with(|engine| {
             if mask & IBV_QP_AV != 0 {
@@ -136,7 +136,7 @@ pub unsafe extern "C" fn query_qp(
     init: *mut ibv_qp_init_attr,
 ) -> c_int {
     // SAFETY: the C contract.
-    code(guard(|| unsafe {
+    code(catch(|| unsafe {
         let key = key(qp)?;
         let (now, config) = progress::with(|engine| {
             let (now, config) = engine.base.verbs.query_qp(key)?;
@@ -183,7 +183,7 @@ pub unsafe extern "C-unwind" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
 
 pub unsafe extern "C" fn query_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int {
     // SAFETY: the C contract.
-    code(guard(|| unsafe {
+    code(catch(|| unsafe {
         let key = key(qp)?;
         output(ece, progress::with(|engine| engine.base.verbs.query_ece(key))?)
     }))
@@ -191,7 +191,7 @@ pub unsafe extern "C" fn query_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int 
 
 pub unsafe extern "C" fn set_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int {
     // SAFETY: the C contract.
-    code(guard(|| unsafe {
+    code(catch(|| unsafe {
         let (key, offered) = (key(qp)?, *input(ece)?);
         if offered.vendor_id == 0 {
             return Err(Errno::OPNOTSUPP);

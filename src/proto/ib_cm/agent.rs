@@ -82,7 +82,9 @@ impl<K: Copy, P: Peer> Agent<K, P> {
     /// Sends a REQ or SIDR_REQ, whose id becomes the exchange's. `lifetime` is the path's.
     pub fn start(&mut self, now: Instant, owner: K, peer: P, mad: Mad, lifetime: u8) {
         let (exchange, step) = Exchange::active(now, mad, lifetime);
-        self.transmits.extend(step.send.map(|mad| (Some(owner), peer, mad)));
+        if let Some(mad) = step.send {
+            self.transmits.push_back((Some(owner), peer, mad));
+        }
         self.insert(owner, peer, exchange);
     }
 
@@ -234,11 +236,13 @@ impl<K: Copy, P: Peer> Agent<K, P> {
             (true, false) => _ = self.remote_qps.remove(&remote_qp),
             _ => {}
         }
-        self.transmits.extend(step.send.map(|mad| (*owner, *peer, mad)));
-        match *owner {
-            Some(owner) => self.events.extend(step.event.map(|event| (owner, event))),
-            None if exchange.state != State::DisconnectSent => self.remove(id),
-            None => {}
+        if let Some(mad) = step.send {
+            self.transmits.push_back((*owner, *peer, mad));
+        }
+        match (*owner, step.event) {
+            (Some(owner), Some(event)) => self.events.push_back((owner, event)),
+            (None, _) if exchange.state != State::DisconnectSent => self.remove(id),
+            _ => {}
         }
         Ok(())
     }

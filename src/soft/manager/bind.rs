@@ -15,6 +15,14 @@ use crate::sys::{Errno, Result};
 /// The bits of a service id that name its port space.
 const SPACE_MASK: u64 = !0xffff;
 
+/// What a binding is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Any,
+    /// The program has not asked for it, and only wants to connect.
+    Source,
+}
+
 /// The wildcard address of another's family, with no port.
 pub fn wildcard(like: &Address) -> Address {
     match *like {
@@ -59,6 +67,16 @@ impl Id {
 
 impl Manager {
     pub fn bind(&mut self, cx: &mut Context, key: IdKey, address: &Address) -> Result<()> {
+        self.bind_for(cx, key, address, Purpose::Any)
+    }
+
+    pub(super) fn bind_for(
+        &mut self,
+        cx: &mut Context,
+        key: IdKey,
+        address: &Address,
+        purpose: Purpose,
+    ) -> Result<()> {
         let (id, base) = (&mut self.ids[key], &mut *cx.base);
         id.expect(State::Idle)?;
         let home = match address {
@@ -80,12 +98,17 @@ impl Manager {
         let ephemeral = policy.local_ports.clone();
         let mut tries = ephemeral.len();
         let binding = loop {
+            let shared = (&mut base.directory, &mut base.random);
             let binding = match address.port() {
+                0 if purpose == Purpose::Any => {
+                    self.spaces.bind_any(shared, space, ephemeral.clone(), claim)
+                }
                 0 => {
-                    let shared = (&mut base.directory, &mut base.random);
-                    let chosen = self.spaces.choose(shared, space, ephemeral.clone(), claim, now);
-                    self.spaces.stock_expiry().inspect(|&expiry| base.reactor.wake_by(expiry));
-                    chosen
+                    let bound =
+                        self.spaces.bind_source(shared, space, ephemeral.clone(), claim, now);
+                    let expiry = self.spaces.expire_stock(&mut base.directory, now);
+                    expiry.inspect(|&expiry| base.reactor.wake_by(expiry));
+                    bound
                 }
                 port if !may_bind(port) => Err(Errno::ACCESS),
                 port => self.spaces.bind(&mut base.directory, Service { space, port }, claim),

@@ -11,7 +11,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::ephemeral::{RUN, Stock};
+use super::ephemeral::{RUN, Run, Stock};
 use crate::backend::{Address, PortSpace};
 use crate::soft::directory::{Directory, Key, Table};
 use crate::soft::link::owner::{Service, digest};
@@ -78,10 +78,16 @@ pub struct Binding {
     pub service: Service,
     claim: Claim,
     row: Key,
+    /// Its row came from the stock, and goes back through it.
+    stocked: bool,
 }
 
 fn brief_row(service: Service) -> Key {
     Key(Table::Binding, 1 << (Service::BITS + Claim::BITS) | service.index())
+}
+
+fn release_run(directory: &mut Directory, (space, ports): Run) {
+    directory.release_run(brief_row(Service { space, port: ports.start }), ports.len() as u64);
 }
 
 fn described_row(service: Service, claim: Claim) -> Key {
@@ -116,7 +122,7 @@ pub struct PortSpaces {
     /// For each port, how many bindings make each claim.
     own: FxHashMap<Service, SmallVec<[(Claim, u32); 1]>>,
     last_chosen: Option<u16>,
-    /// Ports whose brief rows are held for bindings to come.
+    /// Ports whose brief rows are held with no binding.
     stock: Stock,
 }
 
@@ -141,7 +147,7 @@ impl PortSpaces {
         for _ in 0..MAX_RACES {
             directory.hold(row)?;
             if check_others(directory).is_ok() {
-                return Ok(self.record(Binding { service, claim, row }));
+                return Ok(self.record(Binding { service, claim, row, stocked: false }));
             }
             // Rivals may see each other and both let go. The last to do so sees the port free.
             directory.release(row);
@@ -150,8 +156,8 @@ impl PortSpaces {
         Err(Errno::ADDRINUSE)
     }
 
-    /// Binds a port of `range` that nobody uses. Call [`Self::expire_stock`] at [`Self::stock_expiry`].
-    pub fn choose(
+    /// [`Self::bind_any`] for an id that will connect. Call [`Self::expire_stock`] afterwards.
+    pub fn bind_source(
         &mut self,
         (directory, random): (&mut Directory, &mut Random),
         space: PortSpace,
@@ -159,7 +165,7 @@ impl PortSpaces {
         claim: Claim,
         now: Instant,
     ) -> Result<Binding> {
-        if self.stock.note_choice(&range, now) && self.stock.is_empty() {
+        if self.stock.note_choice(&range, now) {
             self.claim_run(directory, space, &range);
         }
         while let Some(service) = self.stock.take() {
@@ -169,27 +175,19 @@ impl PortSpaces {
                 && !self.own.contains_key(&service)
             {
                 self.last_chosen = Some(service.port);
-                return Ok(self.record(Binding { service, claim, row }));
+                return Ok(self.record(Binding { service, claim, row, stocked: true }));
             }
             directory.release(row);
         }
         self.bind_any((directory, random), space, range, claim)
     }
 
-    pub fn stock_expiry(&self) -> Option<Instant> {
-        self.stock.expiry()
-    }
-
-    /// Gives back the ports that were claimed ahead, if it is time. Otherwise says when it will be.
+    /// Gives back the stock if it is time. Otherwise says when to call this again.
     pub fn expire_stock(&mut self, directory: &mut Directory, now: Instant) -> Option<Instant> {
         if self.stock.expiry()? <= now {
-            self.return_stock(directory);
+            self.stock.empty().for_each(|run| release_run(directory, run));
         }
         self.stock.expiry()
-    }
-
-    fn return_stock(&mut self, directory: &mut Directory) {
-        self.stock.abandon().for_each(|service| directory.release(brief_row(service)));
     }
 
     /// Stocks the ports that follow the last one chosen, if no other process has any of them.
@@ -205,16 +203,17 @@ impl PortSpaces {
         if directory.hold_run(brief_row(first), count).is_err() {
             return;
         }
-        self.stock.fill(space, first.port..first.port + RUN);
+        self.stock.fill((space, first.port..first.port + RUN));
         let described = described_row(first, Claim(0));
         if directory.other_holds_in(brief_row(first), count).is_some()
             || directory.other_holds_in(described, count << Claim::BITS).is_some()
         {
-            self.return_stock(directory);
+            self.stock.empty().for_each(|run| release_run(directory, run));
         }
     }
 
-    fn bind_any(
+    /// Binds a port of `range` that nobody uses.
+    pub fn bind_any(
         &mut self,
         (directory, random): (&mut Directory, &mut Random),
         space: PortSpace,
@@ -237,7 +236,7 @@ impl PortSpaces {
             directory.hold(row)?;
             if !directory.held_by_other(row) && described_by_others(directory, service).is_empty() {
                 self.last_chosen = Some(port);
-                return Ok(self.record(Binding { service, claim, row }));
+                return Ok(self.record(Binding { service, claim, row, stocked: false }));
             }
             directory.release(row);
             // Two processes that took turns along one stretch would leave nothing to merge.
@@ -276,7 +275,11 @@ impl PortSpaces {
 
     pub fn release(&mut self, directory: &mut Directory, binding: Binding) {
         self.forget(&binding);
-        directory.release(binding.row);
+        if !binding.stocked {
+            directory.release(binding.row);
+        } else if let Some(run) = self.stock.spend(binding.service) {
+            release_run(directory, run);
+        }
     }
 
     fn check_own(&self, service: Service, claim: Claim) -> Result<()> {
@@ -373,26 +376,25 @@ mod tests {
     }
 
     #[test]
-    fn ports_that_were_claimed_ahead_come_back_after_a_pause() {
+    fn ports_that_are_held_by_the_run_come_back_after_a_pause() {
         let (mut a, mut b, now) = (process(), process(), Instant::now());
         // The other tests keep to a port space of their own.
         let (space, any) = (PortSpace::Ib, claim("0.0.0.0", true, false));
         let choose = |a: &mut Process| {
             let shared = (&mut a.1, &mut Random::default());
-            a.0.choose(shared, space, 30_000..=60_000, any, now).unwrap().service
+            a.0.bind_source(shared, space, 30_000..=60_000, any, now).unwrap()
         };
-        let last = std::iter::repeat_with(|| (choose(&mut a), a.0.stock_expiry()))
-            .find_map(|(service, expiry)| expiry.map(|_| service))
-            .unwrap();
-        let after = |steps| Service { port: last.port + steps, ..last };
+        let first = std::iter::repeat_with(|| choose(&mut a)).find(|bound| bound.stocked).unwrap();
+        let after = |steps| Service { space, port: first.service.port + steps };
+        let mut free = || [0, 1, 2, 3].map(|steps| b.0.bind(&mut b.1, after(steps), any).is_ok());
         a.0.bind(&mut a.1, after(1), any).unwrap();
-        assert_eq!(choose(&mut a), after(2));
-        assert!(b.0.bind(&mut b.1, after(3), any).is_err());
+        assert_eq!(choose(&mut a).service, after(2));
+        a.0.release(&mut a.1, first);
+        assert_eq!(free(), [false; 4]);
 
         let expiry = a.0.expire_stock(&mut a.1, now).unwrap();
         assert_eq!(a.0.expire_stock(&mut a.1, expiry), None);
-        let free = [1, 2, 3].map(|steps| b.0.bind(&mut b.1, after(steps), any).is_ok());
-        assert_eq!(free, [false, false, true]);
+        assert_eq!(free(), [true, false, false, true]);
     }
 
     #[test]

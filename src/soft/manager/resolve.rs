@@ -5,7 +5,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use super::bind::wildcard;
+use super::bind::{Purpose, wildcard};
 use super::events::{failure, plain};
 use super::id::{IdKey, State};
 use super::{Context, Manager};
@@ -40,7 +40,8 @@ impl Manager {
             route::scope(to)?;
         }
         if self.ids[key].state() != State::Bound {
-            self.bind(cx, key, &from.copied().unwrap_or_else(|| wildcard(to)))?;
+            let from = from.copied().unwrap_or_else(|| wildcard(to));
+            self.bind_for(cx, key, &from, Purpose::Source)?;
         }
         let (id, ports) = (&mut self.ids[key], &mut cx.base.ports);
         match (&mut id.source, to) {

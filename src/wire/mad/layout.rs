@@ -44,12 +44,12 @@ impl Bits {
 macro_rules! numbers {
     ($($number:ty),*) => {$(
         impl Place<$number> for Bits {
-            #[inline]
+            #[inline(always)]
             fn get(&self, bytes: &[u8]) -> $number {
                 self.read(bytes) as $number
             }
 
-            #[inline]
+            #[inline(always)]
             fn put(&self, bytes: &mut [u8], value: &$number) {
                 self.write(bytes, u64::from(*value));
             }
@@ -75,10 +75,14 @@ impl Place<bool> for Flag {
 pub(super) struct Bytes(pub usize);
 
 impl<const N: usize> Place<[u8; N]> for Bytes {
+    #[inline]
     fn get(&self, bytes: &[u8]) -> [u8; N] {
-        std::array::from_fn(|index| bytes[self.0 + index])
+        let mut value = [0; N];
+        value.copy_from_slice(&bytes[self.0..][..N]);
+        value
     }
 
+    #[inline]
     fn put(&self, bytes: &mut [u8], value: &[u8; N]) {
         bytes[self.0..][..N].copy_from_slice(value);
     }

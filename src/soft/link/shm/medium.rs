@@ -70,13 +70,13 @@ impl Medium {
     /// Starts taking a slot's cache line from the reader, so that writing it will not have to wait.
     #[inline]
     pub fn prepare_slot(&self, position: u64) {
-        let slot = self.slot(position).as_ptr();
-        // SAFETY: a hint, which accesses no memory. The intrinsic needs a target feature for it.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
-        }
-        let _ = slot;
+        prepare_line(self.slot(position).as_ptr().cast());
+    }
+
+    /// The same for a line of the bulk bytes.
+    #[inline]
+    pub fn prepare_bulk(&self, position: u64) {
+        prepare_line(self.bulk(position, 0).cast());
     }
 
     /// Lends bulk bytes that the reader has released.
@@ -114,6 +114,16 @@ impl Medium {
         // SAFETY: the mapping is large enough and aligned, and any bits are valid atomics.
         unsafe { self.0.start().cast().as_ref() }
     }
+}
+
+#[inline]
+fn prepare_line(line: *const u8) {
+    // SAFETY: a hint, which accesses no memory. The intrinsic needs a target feature for it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+    let _ = line;
 }
 
 #[cfg(test)]

@@ -17,6 +17,8 @@ use super::record::{INLINE_LEN, Record};
 const LINE: u64 = 64;
 /// Far enough for the slot to arrive in time, and for the reader not to be watching it.
 const LOOK_AHEAD: u64 = 3;
+/// Up to this length, waiting for its cache lines is most of what a payload costs.
+const SHORT: usize = 512;
 /// The word of a slot at which a small payload begins.
 const PAYLOAD_WORD: usize = std::mem::offset_of!(Record, inline) / 8;
 
@@ -127,6 +129,12 @@ impl Writer {
         slot[0].store(words[0], Release);
         self.next = after;
         self.medium.prepare_slot(after.records + LOOK_AHEAD);
+        if (INLINE_LEN + 1..=SHORT).contains(&len) {
+            // The next payload is likely to be as long.
+            (0..len as u64)
+                .step_by(LINE as usize)
+                .for_each(|at| self.medium.prepare_bulk(after.bytes + at));
+        }
         Ok(())
     }
 

@@ -78,18 +78,19 @@ impl Manager {
         let transaction = u64::from(base.random.next_u32()) << 32 | u64::from(exchange);
         let mad = Mad { transaction, ece_options, message };
 
-        let shared = cx.links.shares_memory(base, &path);
-        let owner = (shared || base.ports.is_local(&path))
-            .then(|| owner::of(&base.directory, &message, path.destination));
-        let local = match owner {
-            Some(Owner::Node(node)) => Some(node),
-            // This process refuses it as well as any.
-            _ => shared.then(|| base.directory.node()),
+        let (shared, now) = (cx.links.shares_memory(base, &path), Instant::now());
+        let look_up = || match owner::of(&base.directory, &message, path.destination) {
+            Owner::Node(node) => Some(node),
+            Owner::Everyone | Owner::Nobody => None,
         };
+        let listener = (shared || base.ports.is_local(&path))
+            .then(|| self.directions.find((terms.service_id, id.destination), now, look_up));
+        // If there is none, this process refuses the request as well as any.
+        let local = listener.flatten().or_else(|| shared.then(|| base.directory.node()));
         let node = local.filter(|&node| cx.links.shares_memory_with(base, &path, node));
         id.role = Role::Ib(Connection { exchange, watched: node.is_some(), terms });
         id.enter(State::Connection);
-        self.ib.start(Instant::now(), key, Peer { path, node, local }, mad, record.lifetime);
+        self.ib.start(now, key, Peer { path, node, local }, mad, record.lifetime);
         self.ib_flush(cx);
         Ok(())
     }

@@ -1,11 +1,13 @@
 //! Ports with the InfiniBand CM: joins ids to [`crate::proto::ib_cm`], and that to the links.
 
 mod active;
+mod directions;
 mod passive;
 mod terms;
 
 use std::time::Instant;
 
+pub use self::directions::Directions;
 use self::terms::Terms;
 use super::events::{failure, plain};
 use super::id::{Id, IdKey, Role, State};
