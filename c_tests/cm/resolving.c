@@ -1,5 +1,6 @@
 /* Address and route resolution, options, and rdma_getaddrinfo. */
 #include "connect.h"
+#include "network.h"
 
 /* On the test network's link, where nothing answers; and off it, with no route. */
 #define SILENT_NEIGHBOUR "192.0.2.99"
@@ -62,6 +63,21 @@ SCENARIO(neighbour_does_not_answer, ROCE)
 {
 	open_end(&client, RDMA_PS_TCP);
 	SHOW("resolve", rdma_resolve_addr(client.id, NULL, address(SILENT_NEIGHBOUR, 77), 300));
+	event(&client);
+}
+
+/* Routes UNROUTABLE through a router whose Ethernet address, which ends in 0x99, is known. */
+static void add_router(const char *family, const char *router)
+{
+	MUST(shell("ip neigh add %2$s lladdr 02:00:00:00:00:99 dev eth0 && "
+		   "ip route replace " UNROUTABLE " via %1$s %2$s dev eth0", family, router));
+}
+
+SCENARIO(ipv4_through_an_ipv6_router, ROCE | BUILT_IN | ALONE)
+{
+	add_router("inet6", "fe80::99");
+	open_end(&client, RDMA_PS_TCP);
+	MUST(!rdma_resolve_addr(client.id, NULL, address(UNROUTABLE, 77), 300));
 	event(&client);
 }
 

@@ -19,6 +19,7 @@ const RECEIVE_LEN: usize = 32 * 1024;
 
 const IFLA_EVENT: u16 = 44;
 const IFLA_EVENT_BONDING_FAILOVER: u32 = 3;
+const RTA_VIA: u16 = 18;
 const RTAX_MTU: u16 = 2;
 const RTAX_HOPLIMIT: u16 = 10;
 
@@ -45,6 +46,7 @@ pub struct InterfaceAddress {
 pub struct KernelRoute {
     pub interface: u32,
     pub source: Option<IpAddr>,
+    /// That of an IPv4 route may be an IPv6 address.
     pub gateway: Option<IpAddr>,
     /// The destination is this host.
     pub local: bool,
@@ -180,10 +182,12 @@ impl Netlink {
         let routes = self.ask(libc::RTM_GETROUTE, 0, &request, |body| {
             let find = |kind| attribute(body, ROUTE_LEN, kind);
             let metric = |kind| attribute(find(libc::RTA_METRICS)?, 0, kind).and_then(number);
+            // A gateway of the other family follows the number of that family.
+            let via = || find(RTA_VIA)?.get(size_of::<libc::sa_family_t>()..);
             Some(KernelRoute {
                 interface: find(libc::RTA_OIF).and_then(number)?,
                 source: from.or_else(|| find(libc::RTA_PREFSRC).and_then(ip)),
-                gateway: find(libc::RTA_GATEWAY).and_then(ip),
+                gateway: find(libc::RTA_GATEWAY).or_else(via).and_then(ip),
                 local: *body.get(7)? == libc::RTN_LOCAL,
                 mtu: metric(RTAX_MTU),
                 hop_limit: metric(RTAX_HOPLIMIT),
