@@ -81,6 +81,17 @@ SCENARIO(ipv4_through_an_ipv6_router, ROCE | BUILT_IN | ALONE)
 	event(&client);
 }
 
+SCENARIO(ethernet_address_of_a_distant_host, ROCE | BUILT_IN | ALONE)
+{
+	uint8_t mac[ETHERNET_LL_SIZE] = {0};
+	add_router("inet", SILENT_NEIGHBOUR);
+	open_device(&client);
+	struct ibv_ah_attr path = path_to_host(&client);
+	MUST(inet_pton(AF_INET6, "::ffff:" UNROUTABLE, &path.grh.dgid) == 1);
+	SHOW_STATUS("resolve", -ibv_resolve_eth_l2_from_gid(client.verbs, &path, mac, NULL));
+	fact("it is the router's", mac[0] == 2 && mac[5] == 0x99);
+}
+
 SCENARIO(destroy_while_resolving, ROCE)
 {
 	open_end(&client, RDMA_PS_TCP);

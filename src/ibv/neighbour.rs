@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use crate::sys::netlink::Netlink;
 use crate::sys::{Errno, Result};
 
-/// The address of a group, of this host's `interface`, or of a neighbour on that interface.
+/// The address of a group, of this host's `interface`, or of the next hop from there to `ip`.
 pub fn mac(interface: u32, ip: IpAddr) -> Result<[u8; 6]> {
     if ip.is_multicast() {
         return Ok(of_group(ip));
@@ -16,7 +16,8 @@ pub fn mac(interface: u32, ip: IpAddr) -> Result<[u8; 6]> {
     let found = if netlink.addresses()?.iter().any(|local| local.ip == ip) {
         netlink.interfaces()?.iter().find(|link| link.index == interface).map(|link| link.mac)
     } else {
-        netlink.neighbour_mac(interface, ip).unwrap_or_default()
+        let gateway = netlink.route(None, ip, interface).ok().and_then(|route| route.gateway);
+        netlink.neighbour_mac(interface, gateway.unwrap_or(ip)).unwrap_or_default()
     };
     found.ok_or(Errno::HOSTUNREACH)
 }
