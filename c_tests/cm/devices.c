@@ -98,6 +98,31 @@ SCENARIO(address_added_and_removed, ROCE | ALONE)
 	SHOW("bind once it is gone", rdma_bind_addr(server.id, address(alias.address, 0)));
 }
 
+static bool has_gid(const char *text)
+{
+	union ibv_gid wanted, gid;
+	MUST(inet_pton(AF_INET6, text, &wanted) == 1);
+	open_device(&client);
+	for (int index = 0; !ibv_query_gid(client.verbs, 1, index, &gid); index++)
+		if (!memcmp(&gid, &wanted, sizeof gid))
+			return true;
+	return false;
+}
+
+/* Duplicate address detection cannot begin until the link has a carrier. */
+SCENARIO(tentative_address, ROCE | BUILT_IN | ALONE)
+{
+	const struct link link = {"late", "2001:db8:1::2"};
+	MUST(shell("ip link add %1$s type veth peer name %1$sp && ip link set %1$s up && "
+		   "ip addr add %2$s/64 dev %1$s", link.name, link.address));
+	open_end(&server, RDMA_PS_TCP);
+	SHOW("bind", rdma_bind_addr(server.id, address(link.address, 0)));
+	fact("it has a GID", has_gid(link.address));
+	MUST(shell("ip link set %sp up", link.name));
+	bind_to_link(&listener, &link);
+	printf("later bound to %s\n", address_text(rdma_get_local_addr(listener.id)));
+}
+
 SCENARIO(bond_fails_over, ROCE | ALONE | GUEST)
 {
 	struct link bond;

@@ -13,7 +13,7 @@ pub fn mac(interface: u32, ip: IpAddr) -> Result<[u8; 6]> {
         return Ok(of_group(ip));
     }
     let netlink = Netlink::new()?;
-    let found = if netlink.addresses()?.iter().any(|local| local.ip == ip) {
+    let found = if netlink.addresses()?.iter().any(|local| local.ip == ip && !local.tentative) {
         netlink.interfaces()?.iter().find(|link| link.index == interface).map(|link| link.mac)
     } else {
         let gateway = netlink.route(None, ip, interface).ok().and_then(|route| route.gateway);

@@ -40,6 +40,8 @@ pub struct Interface {
 pub struct InterfaceAddress {
     pub interface: u32,
     pub ip: IpAddr,
+    /// Duplicate address detection has yet to clear it, or has found it on another host.
+    pub tentative: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -163,7 +165,10 @@ impl Netlink {
             // On a point-to-point link IFA_ADDRESS is the far end's.
             let find = |kind| attribute(body, ADDRESS_LEN, kind);
             let ip = ip(find(libc::IFA_LOCAL).or_else(|| find(libc::IFA_ADDRESS))?)?;
-            Some(InterfaceAddress { interface: number(body.get(4..)?)?, ip })
+            let flags = u32::from(*body.get(2)?);
+            let tentative =
+                flags & (libc::IFA_F_TENTATIVE | libc::IFA_F_OPTIMISTIC) == libc::IFA_F_TENTATIVE;
+            Some(InterfaceAddress { interface: number(body.get(4..)?)?, ip, tentative })
         })
     }
 

@@ -71,10 +71,14 @@ impl Host {
     }
 
     /// The interface that has `ip`. A link-local address needs its `scope`; 0 matches any.
+    ///
+    /// As in Linux's CM, a tentative address is not the host's unless it is link-local. It has a GID
+    /// all the same.
     pub fn interface_of(&self, ip: IpAddr, scope: u32) -> Option<&Interface> {
-        let scoped = scope != 0 && matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local());
+        let link_local = matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local());
         let exact = |address: &&InterfaceAddress| {
-            address.ip == ip && (!scoped || address.interface == scope)
+            let in_scope = scope == 0 || address.interface == scope;
+            address.ip == ip && if link_local { in_scope } else { !address.tentative }
         };
         // All of 127.0.0.0/8 is the host's.
         let loopback = |address: &&InterfaceAddress| {
