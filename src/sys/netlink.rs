@@ -16,6 +16,8 @@ const ADDRESS_LEN: usize = 8;
 const ROUTE_LEN: usize = 12;
 const NEIGHBOUR_LEN: usize = 12;
 const RECEIVE_LEN: usize = 32 * 1024;
+/// A list that changes under this many readings is taken as it is. A [`Monitor`] hears the rest.
+const MOST_READINGS: usize = 16;
 
 const IFLA_EVENT: u16 = 44;
 const IFLA_EVENT_BONDING_FAILOVER: u32 = 3;
@@ -112,10 +114,11 @@ impl Monitor {
                 Err(Errno::NOBUFS) => &[],
                 Err(_) => return news,
             };
-            let about_routes = |(kind, _)| (libc::RTM_NEWROUTE..=libc::RTM_DELRULE).contains(&kind);
+            let about_routes =
+                |message: Message| (libc::RTM_NEWROUTE..=libc::RTM_DELRULE).contains(&message.kind);
             news.routes = true;
             news.interfaces |= !messages(bytes).next().is_some_and(about_routes);
-            for (_, body) in messages(bytes).filter(|&(kind, _)| kind == libc::RTM_NEWLINK) {
+            for Message { body, .. } in messages(bytes).filter(|it| it.kind == libc::RTM_NEWLINK) {
                 if attribute(body, LINK_LEN, IFLA_EVENT).and_then(number)
                     == Some(IFLA_EVENT_BONDING_FAILOVER)
                 {
@@ -239,34 +242,34 @@ impl Netlink {
         body: &[u8],
         parse: impl Fn(&[u8]) -> Option<T>,
     ) -> Result<Vec<T>> {
-        let mut request = ((HEADER_LEN + body.len()) as u32).to_ne_bytes().to_vec();
-        request.extend(kind.to_ne_bytes());
-        request.extend(((libc::NLM_F_REQUEST | flags) as u16).to_ne_bytes());
-        request.resize(HEADER_LEN, 0);
-        request.extend(body);
-        net::send(&self.0, &request, SendFlags::empty())?;
-
+        let request = message(kind, libc::NLM_F_REQUEST | flags, body);
         let mut answers = Vec::new();
-        let mut buffer = vec![0; RECEIVE_LEN];
+        for _ in 0..MOST_READINGS {
+            answers.clear();
+            net::send(&self.0, &request, SendFlags::empty())?;
+            let is_dump = flags & libc::NLM_F_DUMP != 0;
+            if self.read_answer(is_dump, |body| answers.extend(parse(body)))? {
+                break;
+            }
+        }
+        Ok(answers)
+    }
+
+    /// Returns whether it is whole: a list that changes while it is read may lack any entry.
+    fn read_answer(&self, is_dump: bool, mut take: impl FnMut(&[u8])) -> Result<bool> {
+        let (mut buffer, mut whole) = (vec![0; RECEIVE_LEN], true);
         loop {
             let (len, _) = net::recv(&self.0, &mut buffer, RecvFlags::DONTWAIT)?;
-            for (kind, body) in messages(&buffer[..len]) {
+            for Message { kind, flags, body } in messages(&buffer[..len]) {
+                whole &= i32::from(flags) & libc::NLM_F_DUMP_INTR == 0;
                 match i32::from(kind) {
-                    libc::NLMSG_DONE => return Ok(answers),
-                    libc::NLMSG_ERROR => {
-                        let code = number(body).map_or(0, |code| code.wrapping_neg() as i32);
-                        let known = (1..4096).contains(&code);
-                        return Err(if known {
-                            Errno::from_raw_os_error(code)
-                        } else {
-                            Errno::PROTO
-                        });
-                    }
-                    _ => answers.extend(parse(body)),
+                    libc::NLMSG_DONE => return error(body).map_or(Ok(whole), Err),
+                    libc::NLMSG_ERROR => return Err(error(body).unwrap_or(Errno::PROTO)),
+                    _ => take(body),
                 }
             }
-            if flags & libc::NLM_F_DUMP == 0 {
-                return Ok(answers);
+            if !is_dump {
+                return Ok(whole);
             }
         }
     }
@@ -281,14 +284,36 @@ pub fn request_rdma_cm() -> Result<()> {
     Netlink(open(Some(net::netlink::RDMA))?).ask(GET_CHARDEV, 0, &request, |_| Some(())).map(drop)
 }
 
-/// The kind and body of each message in a datagram.
-fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+struct Message<'a> {
+    kind: u16,
+    flags: u16,
+    body: &'a [u8],
+}
+
+fn message(kind: u16, flags: i32, body: &[u8]) -> Vec<u8> {
+    let mut bytes = ((HEADER_LEN + body.len()) as u32).to_ne_bytes().to_vec();
+    bytes.extend(kind.to_ne_bytes());
+    bytes.extend((flags as u16).to_ne_bytes());
+    bytes.resize(HEADER_LEN, 0);
+    bytes.extend(body);
+    bytes
+}
+
+/// Those of one datagram.
+fn messages(mut bytes: &[u8]) -> impl Iterator<Item = Message<'_>> {
     std::iter::from_fn(move || {
         let len = number(bytes)? as usize;
-        let message = (short(bytes.get(4..)?)?, bytes.get(HEADER_LEN..len)?);
+        let (kind, flags) = (short(bytes.get(4..)?)?, short(bytes.get(6..)?)?);
+        let message = Message { kind, flags, body: bytes.get(HEADER_LEN..len)? };
         bytes = bytes.get(len.next_multiple_of(4)..).unwrap_or_default();
         Some(message)
     })
+}
+
+/// The negated error number with which the last message of an answer may begin.
+fn error(body: &[u8]) -> Option<Errno> {
+    let code = number(body)?.wrapping_neg();
+    (1..4096).contains(&code).then(|| Errno::from_raw_os_error(code as i32))
 }
 
 /// Finds an attribute among those that follow a fixed part of `skip` bytes.
@@ -340,6 +365,35 @@ mod tests {
     fn the_loopback_interface_is_listed() {
         let interfaces = Netlink::new().unwrap().interfaces().unwrap();
         assert!(interfaces.iter().any(|interface| interface.loopback && interface.name == "lo"));
+    }
+
+    /// Lists the interfaces' indexes from a kernel that sends `replies`.
+    fn indexes(replies: &[Vec<u8>]) -> Result<Vec<u32>> {
+        let (ours, kernel) = std::os::unix::net::UnixDatagram::pair().unwrap();
+        replies.iter().for_each(|reply| _ = kernel.send(reply).unwrap());
+        let netlink = Netlink(Fd::open(|| Ok(ours)).unwrap());
+        netlink.ask(libc::RTM_GETLINK, libc::NLM_F_DUMP, &[], number)
+    }
+
+    fn link(index: u32, flags: i32) -> Vec<u8> {
+        message(libc::RTM_NEWLINK, flags, &index.to_ne_bytes())
+    }
+
+    fn done(status: i32) -> Vec<u8> {
+        message(libc::NLMSG_DONE as u16, 0, &status.to_ne_bytes())
+    }
+
+    #[test]
+    fn a_list_that_ends_in_an_error_is_not_believed() {
+        assert_eq!(indexes(&[link(1, 0), done(0)]), Ok(vec![1]));
+        assert_eq!(indexes(&[link(1, 0), done(-libc::EMSGSIZE)]), Err(Errno::MSGSIZE));
+    }
+
+    #[test]
+    fn a_list_that_changed_while_it_was_read_is_read_again() {
+        let interrupted = [link(1, 0), link(3, libc::NLM_F_DUMP_INTR), done(0)].concat();
+        let whole = [link(1, 0), link(2, 0), link(3, 0), done(0)].concat();
+        assert_eq!(indexes(&[interrupted, whole]), Ok(vec![1, 2, 3]));
     }
 
     #[test]
