@@ -8,10 +8,9 @@ use super::{Context, Manager, ib};
 use crate::backend::{self, Address, Event, Param, PortCaps, UdParam, event};
 use crate::soft::port::Path;
 use crate::soft::route::{administrator, roce};
+use crate::soft::verbs::MULTICAST_QPN;
 use crate::sys::{Errno, Result};
 use crate::wire::mad::MemberRecord;
-
-const MULTICAST_QPN: u32 = 0xff_ffff;
 
 slotmap::new_key_type! { pub struct MembershipKey; }
 

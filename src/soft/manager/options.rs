@@ -3,18 +3,21 @@
 use super::events::plain;
 use super::id::{IdKey, State};
 use super::{Context, Manager};
+use crate::backend::cma::rdma_ib_option::*;
+use crate::backend::cma::rdma_id_option::*;
+use crate::backend::cma::rdma_option_level::*;
 use crate::backend::verbs::IBV_QPT_RC;
 use crate::backend::{PortCaps, event};
 use crate::sys::{Errno, Result};
 use crate::wire::mad::PathRecord;
 
-const LEVEL_ID: i32 = 0;
-const LEVEL_IB: i32 = 1;
-const TOS: i32 = 0;
-const REUSEADDR: i32 = 1;
-const AFONLY: i32 = 2;
-const ACK_TIMEOUT: i32 = 3;
-const IB_PATH: i32 = 1;
+const LEVEL_ID: i32 = RDMA_OPTION_ID as i32;
+const LEVEL_IB: i32 = RDMA_OPTION_IB as i32;
+const TOS: i32 = RDMA_OPTION_ID_TOS as i32;
+const REUSEADDR: i32 = RDMA_OPTION_ID_REUSEADDR as i32;
+const AFONLY: i32 = RDMA_OPTION_ID_AFONLY as i32;
+const ACK_TIMEOUT: i32 = RDMA_OPTION_ID_ACK_TIMEOUT as i32;
+const IB_PATH: i32 = RDMA_OPTION_IB_PATH as i32;
 
 /// `struct ibv_path_data`: flags, four spare bytes, and a path record.
 const PATH_DATA_SIZE: usize = 8 + PathRecord::SIZE;

@@ -41,6 +41,7 @@ use super::port::Path;
 use crate::sys::Errno;
 use crate::sys::random::Random;
 use crate::wire::Gid;
+pub use crate::wire::roce::MASK_24;
 
 /// The ECE vendor id of a built-in QP. It is a locally administered OUI, so it is no real vendor's.
 pub const ECE_VENDOR_ID: u32 = 0x02_57_43;
@@ -48,9 +49,6 @@ pub const ECE_VENDOR_ID: u32 = 0x02_57_43;
 pub const ECE_SELECTIVE_REPEAT: u32 = 1;
 /// The options that a new RC QP offers.
 pub const ECE_OPTIONS: u32 = ECE_SELECTIVE_REPEAT;
-
-/// QP numbers and packet sequence numbers have 24 bits.
-pub const MASK_24: u32 = 0xff_ffff;
 
 new_key_type! {
     pub struct ContextKey;
