@@ -89,13 +89,13 @@ pub async fn add_route(entry: &mut AddrInfo, flags: i32) {
 
 /// The same ends as `AF_IB` addresses, for an IP entry that has a route.
 pub fn native_entry(entry: &AddrInfo) -> Option<AddrInfo> {
-    let (path, _) = PackedPath::read_from_prefix(&entry.route).ok()?;
+    let path = PackedPath::read_from_prefix(&entry.route).ok()?.0.path();
     let (Address::Ip(source), Address::Ip(destination)) =
         (Address::parse(&entry.source)?, Address::parse(&entry.destination)?)
     else {
         return None;
     };
-    let (pkey, flow_info) = (u16::from_be(path.pkey), u32::from_be(path.record().flow_label));
+    let (pkey, flow_info) = (path.pkey, path.flow_label);
     let end = |gid: Gid, port: u16| {
         let address = IbAddress { pkey, flow_info, ..IbAddress::new(gid, entry.port_space, port) };
         Address::Ib(address).to_bytes().into_vec()

@@ -7,9 +7,8 @@ use crate::backend::cma::rdma_ib_option::*;
 use crate::backend::cma::rdma_id_option::*;
 use crate::backend::cma::rdma_option_level::*;
 use crate::backend::verbs::IBV_QPT_RC;
-use crate::backend::{PortCaps, event};
+use crate::backend::{PackedPath, PortCaps, event};
 use crate::sys::{Errno, Result};
-use crate::wire::mad::PathRecord;
 
 const LEVEL_ID: i32 = RDMA_OPTION_ID as i32;
 const LEVEL_IB: i32 = RDMA_OPTION_IB as i32;
@@ -18,11 +17,6 @@ const REUSEADDR: i32 = RDMA_OPTION_ID_REUSEADDR as i32;
 const AFONLY: i32 = RDMA_OPTION_ID_AFONLY as i32;
 const ACK_TIMEOUT: i32 = RDMA_OPTION_ID_ACK_TIMEOUT as i32;
 const IB_PATH: i32 = RDMA_OPTION_IB_PATH as i32;
-
-/// `struct ibv_path_data`: flags, four spare bytes, and a path record.
-const PATH_DATA_SIZE: usize = 8 + PathRecord::SIZE;
-/// The flags of a primary path that carries MADs and data in both directions.
-const PRIMARY_PATH: u32 = 0x2b;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -71,14 +65,16 @@ impl Manager {
     /// Takes the program's path in place of resolving one.
     fn set_path(&mut self, cx: &Context, key: IdKey, value: &[u8]) -> Result<()> {
         let id = &mut self.ids[key];
-        let (paths, []) = value.as_chunks::<PATH_DATA_SIZE>() else { return Err(Errno::INVAL) };
-        let primary = paths.iter().find(|path| path.starts_with(&PRIMARY_PATH.to_ne_bytes()));
-        let record = primary.and_then(|path| path.last_chunk()).ok_or(Errno::INVAL)?;
+        let (paths, []) = value.as_chunks::<{ size_of::<PackedPath>() }>() else {
+            return Err(Errno::INVAL);
+        };
+        let mut paths = paths.iter().map(|&bytes| -> PackedPath { zerocopy::transmute!(bytes) });
+        let primary = paths.find(|path| path.flags == PackedPath::PRIMARY).ok_or(Errno::INVAL)?;
         id.expect(State::AddressResolved)?;
         if !cx.base.ports[id.home()?.port].caps.contains(PortCaps::IB_CM) {
             return Err(Errno::INVAL);
         }
-        id.path = Some(PathRecord::parse(record));
+        id.path = Some(primary.path());
         id.enter(State::RouteResolved);
         self.report(key, plain(event::ROUTE_RESOLVED));
         Ok(())

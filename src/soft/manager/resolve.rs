@@ -9,8 +9,7 @@ use super::bind::{Purpose, wildcard};
 use super::events::{failure, plain};
 use super::id::{IdKey, State};
 use super::{Context, Manager};
-use crate::backend::verbs::ibv_sa_path_rec;
-use crate::backend::{Address, Attachment, PortCaps, Route, event};
+use crate::backend::{Address, Attachment, PackedPath, PortCaps, Route, event};
 use crate::soft::port::Ports;
 use crate::soft::route::{self, Far, Home, IpRoute, administrator, roce};
 use crate::sys::{Errno, Result};
@@ -116,7 +115,7 @@ impl Manager {
             sgid: id.home.map_or(Gid::ZERO, |home| home.gid),
             dgid: id.far.map_or(Gid::ZERO, |far| far.gid),
             pkey: id.home.map_or(0, |home| home.pkey),
-            paths: id.path.iter().map(path_for_c).collect(),
+            paths: id.path.iter().map(PackedPath::unpack).collect(),
         }
     }
 
@@ -196,28 +195,4 @@ pub fn scoped(mut address: SocketAddr, interface: u32) -> SocketAddr {
         v6.set_scope_id(interface);
     }
     address
-}
-
-fn path_for_c(path: &PathRecord) -> ibv_sa_path_rec {
-    ibv_sa_path_rec {
-        dgid: path.dgid.into(),
-        sgid: path.sgid.into(),
-        dlid: path.dlid.to_be(),
-        slid: path.slid.to_be(),
-        raw_traffic: path.raw_traffic.into(),
-        flow_label: path.flow_label.to_be(),
-        hop_limit: path.hop_limit,
-        traffic_class: path.traffic_class,
-        reversible: path.reversible.into(),
-        numb_path: path.path_count,
-        pkey: path.pkey.to_be(),
-        sl: path.service_level,
-        mtu_selector: path.mtu_selector,
-        mtu: path.mtu,
-        rate_selector: path.rate_selector,
-        rate: path.rate,
-        packet_life_time_selector: path.lifetime_selector,
-        packet_life_time: path.lifetime,
-        preference: path.preference,
-    }
 }
