@@ -158,6 +158,17 @@ SCENARIO(stream_by_gid_and_by_a_given_route, IB)
 	}
 }
 
+SCENARIO(route_of_one_stream_serves_another, IB_CM | BUILT_IN)
+{
+	struct ibv_path_data path;
+	join_sockets(NULL);
+	MUST(!rgetsockopt(near, SOL_RDMA, RDMA_ROUTE, &path, &(socklen_t){sizeof path}));
+	printf("flags %#x\n", path.flags);
+	near = rsocket(AF_INET, SOCK_STREAM, 0);
+	MUST(!rsetsockopt(near, SOL_RDMA, RDMA_ROUTE, &path, sizeof path));
+	SHOW("connect", connect_to(near, host, socket_port(listening)));
+}
+
 /* Connects `client`, which is no rsocket, with a greeting of that version. */
 static void greet(int port, uint8_t version)
 {

@@ -112,6 +112,14 @@ SCENARIO(path_record, IB_CM)
 	printf("pkey %#x service level %d reversible %d\n", ntohs(path->pkey), path->sl, path->reversible);
 }
 
+SCENARIO(path_is_the_one_primary_path, IB_CM | BUILT_IN)
+{
+	requested(PLAIN);
+	const struct ibv_sa_path_rec *ours = client.id->route.path_rec, *theirs = server.id->route.path_rec;
+	printf("client: count %d flags %#x\n", ours->numb_path, ours->preference);
+	printf("server: count %d flags %#x\n", theirs->numb_path, theirs->preference);
+}
+
 SCENARIO(ipv6_flow_label, ROCE)
 {
 	struct sockaddr_in6 *source = (struct sockaddr_in6 *)address(HOST6, 0);

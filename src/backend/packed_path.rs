@@ -39,40 +39,31 @@ impl PackedPath {
     }
 
     pub fn record(&self) -> ibv_sa_path_rec {
-        ibv_sa_path_rec {
-            raw_traffic: 0,
-            numb_path: 1,
-            mtu_selector: EXACTLY,
-            rate_selector: EXACTLY,
-            packet_life_time_selector: EXACTLY,
-            // Programs find the path's flags here.
-            preference: self.flags as u8,
-            ..Self::unpack(&self.path())
-        }
+        ibv_sa_path_rec { preference: self.flags as u8, ..Self::unpack(&self.path()) }
     }
 
-    /// A path as an id's route shows it.
+    /// A primary path as an id's route shows it, with its flags as its `preference`.
     pub fn unpack(path: &PathRecord) -> ibv_sa_path_rec {
         ibv_sa_path_rec {
             dgid: path.dgid.into(),
             sgid: path.sgid.into(),
             dlid: path.dlid.to_be(),
             slid: path.slid.to_be(),
-            raw_traffic: path.raw_traffic.into(),
+            raw_traffic: 0,
             flow_label: path.flow_label.to_be(),
             hop_limit: path.hop_limit,
             traffic_class: path.traffic_class,
             reversible: path.reversible.into(),
-            numb_path: path.path_count,
+            numb_path: 1,
             pkey: path.pkey.to_be(),
             sl: path.service_level,
-            mtu_selector: path.mtu_selector,
+            mtu_selector: EXACTLY,
             mtu: path.mtu,
-            rate_selector: path.rate_selector,
+            rate_selector: EXACTLY,
             rate: path.rate,
-            packet_life_time_selector: path.lifetime_selector,
+            packet_life_time_selector: EXACTLY,
             packet_life_time: path.lifetime,
-            preference: path.preference,
+            preference: Self::PRIMARY as u8,
         }
     }
 }
