@@ -23,6 +23,26 @@ SCENARIO(user_events, ANY | BUILT_IN)
 	no_event(&client);
 }
 
+/* Each round leaves an id that has ended with its channel, and whose handle is free for the next. */
+SCENARIO(user_event_of_a_request, ANY | BUILT_IN)
+{
+	int port = listen_on(RDMA_PS_TCP), own = 0;
+	for (int round = 0; round < 8; round++) {
+		struct end abandoned = {0};
+		ready_for(&client, address(host, port), RDMA_PS_TCP);
+		open_end(&abandoned, RDMA_PS_TCP);
+		rdma_destroy_event_channel(abandoned.channel);
+		MUST(!rdma_connect(client.id, PLAIN));
+		expect(&listener, RDMA_CM_EVENT_CONNECT_REQUEST);
+		MUST(!rdma_write_cm_event(server.id, RDMA_CM_EVENT_USER, 0, 0));
+		expect(&server, RDMA_CM_EVENT_USER);
+		own += server.last.id == server.id;
+		MUST(!rdma_destroy_id(abandoned.id) && !rdma_reject(server.id, NULL, 0));
+		expect(&client, RDMA_CM_EVENT_REJECTED);
+	}
+	printf("events that name the request's id: %d\n", own);
+}
+
 static int take_an_event(void)
 {
 	struct rdma_cm_event *ev;

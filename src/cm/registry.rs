@@ -34,7 +34,12 @@ pub fn remove(uid: u64) -> Option<Arc<CmId>> {
 /// The id that an event counts against. Until a request is accepted, only its handle names it.
 pub fn owner(uid: u64, handle: u64) -> Option<Arc<CmId>> {
     match uid {
-        0 => ids().values().find(|id| id.handle as u32 == handle as u32).cloned(),
+        0 => {
+            // An id that has ended may still be here when its handle is given out again.
+            let ids = ids();
+            let holders = ids.values().filter(|id| id.handle as u32 == handle as u32);
+            holders.max_by_key(|id| id.uid).cloned()
+        }
         _ => ids().get(&uid).cloned(),
     }
 }
