@@ -29,6 +29,16 @@ SCENARIO(stream_mistakes, ANY)
 	SHOW("send to a closed peer", rsend(far, "x", 1, 0));
 }
 
+SCENARIO(options_that_are_no_int, ANY)
+{
+	int fd = rsocket(AF_INET, SOCK_STREAM, 0);
+	SHOW("type of service as a byte", rsetsockopt(fd, IPPROTO_IP, IP_TOS, &(uint8_t){0x48}, 1));
+	printf("read back: %#x\n", option(fd, IPPROTO_IP, IP_TOS));
+	SHOW("a short algorithm", rsetsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "bbr", 3));
+	SHOW("an option that streams lack", rsetsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, "lo", 2));
+	SHOW("a flag as a byte", rsetsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(uint8_t){1}, 1));
+}
+
 SCENARIO(receive_into_several_buffers, ANY)
 {
 	char head[2], tail[4];

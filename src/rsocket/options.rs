@@ -98,26 +98,32 @@ impl Options {
         &mut self,
         stream: &mut Stream,
         option: (c_int, c_int),
-        value: c_int,
+        value: &[u8],
     ) -> Result<()> {
-        let on = value != 0;
+        let number = int(value);
+        let on = number.map(|number| number != 0);
         match option {
             (SOL_SOCKET, libc::SO_REUSEADDR) => {
-                stream.set_before_binding(RDMA_OPTION_ID_REUSEADDR, on)?;
-                self.reuse_address = on;
+                stream.set_before_binding(RDMA_OPTION_ID_REUSEADDR, on?)?;
+                self.reuse_address = on?;
             }
             (IPPROTO_IPV6, libc::IPV6_V6ONLY) => {
-                stream.set_id_option(RDMA_OPTION_ID_AFONLY, c_int::from(on).as_bytes())?;
-                self.only_ipv6 = on;
+                stream.set_id_option(RDMA_OPTION_ID_AFONLY, c_int::from(on?).as_bytes())?;
+                self.only_ipv6 = on?;
             }
             (IPPROTO_IP, libc::IP_TOS) => {
+                // Linux takes an `int` or a byte, and rdma-core only a byte.
+                let byte = number
+                    .map(|number| number as u8)
+                    .or_else(|errno| value.first().copied().ok_or(errno))?;
                 // An id takes it only until it has a path.
                 if !stream.has_begun() {
-                    stream.set_id_option(RDMA_OPTION_ID_TOS, &[value as u8])?;
+                    stream.set_id_option(RDMA_OPTION_ID_TOS, &[byte])?;
                 }
-                self.type_of_service = value & 0xff;
+                self.type_of_service = byte.into();
             }
             (SOL_SOCKET, libc::SO_KEEPALIVE) => {
+                let on = on?;
                 if on && self.keepalive_time == 0 {
                     self.keepalive_time = config::keepalive_time();
                 }
@@ -125,13 +131,13 @@ impl Options {
                 self.keepalive = on;
             }
             (IPPROTO_TCP, libc::TCP_KEEPIDLE) => {
-                require(value > 0)?;
-                self.keepalive_time = value.cast_unsigned();
+                require(number? > 0)?;
+                self.keepalive_time = number?.cast_unsigned();
                 stream.keep_alive(self.keepalive())?;
             }
-            (SOL_SOCKET, libc::SO_OOBINLINE) => self.urgent_inline = on,
-            (SOL_SOCKET, libc::SO_LINGER) => self.no_linger = !on,
-            (IPPROTO_TCP, libc::TCP_NODELAY) => self.no_delay = on,
+            (SOL_SOCKET, libc::SO_OOBINLINE) => self.urgent_inline = on?,
+            (SOL_SOCKET, libc::SO_LINGER) => self.no_linger = !on?,
+            (IPPROTO_TCP, libc::TCP_NODELAY) => self.no_delay = on?,
             // The device does its own retries, segmenting and congestion control.
             (IPPROTO_TCP, libc::TCP_KEEPCNT | libc::TCP_KEEPINTVL) => {}
             (IPPROTO_TCP, libc::TCP_MAXSEG | libc::TCP_CONGESTION) => {}
@@ -234,7 +240,7 @@ impl Socket {
                 options.set_buffer(name, int(value)?);
             }
             match kind {
-                Kind::Stream(stream) => options.set_on_stream(stream, (level, name), int(value)?),
+                Kind::Stream(stream) => options.set_on_stream(stream, (level, name), value),
                 Kind::Datagrams(datagrams) => datagrams.udp().set_option(level, name, value),
                 Kind::Closed => Err(Errno::BADF),
             }
