@@ -95,3 +95,15 @@ SCENARIO(datagram_boundaries, ANY)
 	MUST(send_to(far, "peer", 4, host, socket_port(near)) == 4);
 	show_text("a connected socket hears", near, 100, 0);
 }
+
+SCENARIO(datagram_socket_connected_to_a_wildcard, ANY)
+{
+	struct sockaddr_in peer;
+	far = bound_socket("0.0.0.0", SOCK_DGRAM);
+	near = rsocket(AF_INET, SOCK_DGRAM, 0);
+	MUST(!connect_to(near, "0.0.0.0", socket_port(far)));
+	MUST(!rgetpeername(near, (struct sockaddr *)&peer, &(socklen_t){sizeof peer}));
+	printf("its peer: %s\n", address_text((struct sockaddr *)&peer));
+	MUST(send_to(far, "reply", 5, "127.0.0.1", socket_port(near)) == 5);
+	show_poll("it hears", near, POLLIN, WAIT_MS);
+}

@@ -79,7 +79,8 @@ impl Datagrams {
 
     pub fn connect(&mut self, peer: Option<SocketAddr>) -> Result<()> {
         self.udp.connect(peer)?;
-        self.connected = peer.map(plain);
+        // The kernel puts an address of this host in place of a wildcard.
+        self.connected = peer.map(|peer| plain(self.udp.peer_address().unwrap_or(peer)));
         // Either may change the socket's own address.
         self.peers.clear();
         Ok(())

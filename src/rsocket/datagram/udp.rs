@@ -43,6 +43,10 @@ impl Udp {
         net::getsockname(&self.fd)?.try_into()
     }
 
+    pub fn peer_address(&self) -> Result<SocketAddr> {
+        net::getpeername(&self.fd)?.ok_or(Errno::NOTCONN)?.try_into()
+    }
+
     /// The address that `peer` will see datagrams come from. The socket gets a port if it has none.
     pub fn source_for(&self, peer: SocketAddr) -> Result<SocketAddr> {
         let mut local = self.local_address()?;
