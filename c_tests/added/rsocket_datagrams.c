@@ -1,4 +1,6 @@
 /* Datagram rsockets. rdma-core's work only on InfiniBand, so nothing can be recorded. */
+#include <dirent.h>
+
 #include "sockets.h"
 
 static int send_to(int fd, const void *data, size_t len, const char *text, int port)
@@ -106,4 +108,31 @@ SCENARIO(datagram_socket_connected_to_a_wildcard, ANY)
 	printf("its peer: %s\n", address_text((struct sockaddr *)&peer));
 	MUST(send_to(far, "reply", 5, "127.0.0.1", socket_port(near)) == 5);
 	show_poll("it hears", near, POLLIN, WAIT_MS);
+}
+
+static int open_descriptors(void)
+{
+	int count = 0;
+	DIR *list = opendir("/proc/self/fd");
+	MUST(list);
+	while (readdir(list))
+		count++;
+	closedir(list);
+	return count;
+}
+
+/* Each connect gives the socket another port. */
+SCENARIO(datagram_socket_connects_again_and_again, IB_CM | BUILT_IN)
+{
+	enum { ROUNDS = 64 };
+	int before = 0, plain = socket(AF_INET, SOCK_DGRAM, 0);
+	MUST(!bind(plain, address(host, 22420), sizeof(struct sockaddr_in)));
+	near = rsocket(AF_INET, SOCK_DGRAM, 0);
+	for (int round = 0; round < ROUNDS; round++) {
+		MUST(!connect_to(near, host, 22420));
+		send_text(near, "x");
+		MUST(!rconnect(near, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr)));
+		before = before ?: open_descriptors();
+	}
+	fact("its descriptors do not pile up", open_descriptors() - before < ROUNDS / 4);
 }

@@ -81,8 +81,12 @@ impl Datagrams {
         self.udp.connect(peer)?;
         // The kernel puts an address of this host in place of a wildcard.
         self.connected = peer.map(|peer| plain(self.udp.peer_address().unwrap_or(peer)));
-        // Either may change the socket's own address.
+        // Either may change the socket's own address. A port that it was given is given up.
         self.peers.clear();
+        let port = self.local_address()?.port();
+        self.endpoints.retain(|(address, endpoint)| {
+            address.port() == port || endpoint.as_ref().is_some_and(|it| !it.is_flushed())
+        });
         Ok(())
     }
 
