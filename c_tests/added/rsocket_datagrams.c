@@ -136,3 +136,15 @@ SCENARIO(datagram_socket_connects_again_and_again, IB_CM | BUILT_IN)
 	}
 	fact("its descriptors do not pile up", open_descriptors() - before < ROUNDS / 4);
 }
+
+/* The library's thread waits on the socket's descriptor, and spins for as long as that is ready. */
+SCENARIO(datagram_errors_do_not_stay_queued, ANY)
+{
+	struct pollfd udp = {.fd = near = bound_socket(host, SOCK_DGRAM)};
+	MUST(!set_option(near, IPPROTO_IP, IP_RECVERR, 1) && !connect_to(near, host, UNUSED_PORT));
+	send_text(near, "anyone?");
+	show_text("receive", near, 100, 0);
+	for (long end = now_ms() + WAIT_MS; poll(&udp, 1, 0) && now_ms() < end;)
+		usleep(1000);
+	show_events("its descriptor", udp.revents);
+}

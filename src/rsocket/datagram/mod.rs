@@ -169,7 +169,7 @@ impl Datagrams {
 
     fn read_udp(&mut self, sizes: Sizes) {
         let mut buffer = [0; LONGEST_HEADER + BUFFER_LEN];
-        for _ in 0..UDP_TURN {
+        for taken in 0..UDP_TURN {
             match self.udp.receive(&mut buffer) {
                 Ok((len, from)) => {
                     if let Some(Ok((header, payload))) = buffer.get(..len).map(UdpHeader::parse) {
@@ -179,6 +179,8 @@ impl Datagrams {
                         }
                     }
                 }
+                // A report keeps the socket ready, with nothing to receive.
+                Err(Errno::AGAIN) if taken == 0 => return self.udp.discard_reports(),
                 Err(Errno::AGAIN) => return,
                 Err(errno) => self.error = Some(errno),
             }

@@ -85,6 +85,11 @@ impl Udp {
         Ok((len, plain(from.ok_or(Errno::INVAL)?.try_into()?)))
     }
 
+    /// Empties the queue that `IP_RECVERR` and time stamps fill, which the program cannot read.
+    pub fn discard_reports(&self) {
+        while net::recv(&self.fd, &mut [0u8; 0], RecvFlags::ERRQUEUE).is_ok() {}
+    }
+
     pub fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
         let (fd, len) = (self.fd.as_raw_fd(), value.len() as libc::socklen_t);
         // SAFETY: the value has that length.
