@@ -5,6 +5,7 @@
 
 mod bell;
 pub mod boundary;
+pub mod copy;
 mod counter;
 mod fd;
 pub mod fork;

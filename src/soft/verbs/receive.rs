@@ -51,7 +51,10 @@ impl ReceiveQueue {
     /// Moves the oldest receive into `current`. False if there is none.
     #[inline(always)]
     pub fn take(&mut self, current: &mut Receive) -> bool {
-        self.posted.pop().map(|oldest| std::mem::swap(oldest, current)).is_some()
+        let Some(oldest) = self.posted.pop() else { return false };
+        current.id = oldest.id;
+        current.sges.take_from(&mut oldest.sges);
+        true
     }
 
     pub fn clear(&mut self) {

@@ -28,6 +28,15 @@ impl ScatterList {
             self.several.extend_from_slice(sges);
         }
     }
+
+    /// Becomes what `other` is, which is left with any entries.
+    #[inline(always)]
+    pub fn take_from(&mut self, other: &mut Self) {
+        self.single = other.single;
+        if self.single.is_none() {
+            std::mem::swap(&mut self.several, &mut other.several);
+        }
+    }
 }
 
 impl Deref for ScatterList {

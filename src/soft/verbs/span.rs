@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 use rustix::mm::{self, Advice, MsyncFlags};
 
 use crate::proto::work::Atomic;
-use crate::sys::{Errno, Result, last_errno};
+use crate::sys::{Errno, Result, copy, last_errno};
 
 /// Bytes on their way into the program's memory.
 pub(super) trait Source: Copy {
@@ -93,14 +93,14 @@ impl Span {
     pub(super) fn read(self, into: &mut [u8]) {
         assert_eq!(self.len, into.len());
         // SAFETY: `claim` vouches for the source, and `into` is the library's own memory.
-        unsafe { ptr::copy_nonoverlapping(self.pointer(0), into.as_mut_ptr(), self.len) }
+        unsafe { copy::payload(self.pointer(0), into.as_mut_ptr(), self.len) }
     }
 
     #[inline]
     pub(super) fn write(self, from: &[u8]) {
         assert!(self.len == from.len() && (self.writable || self.len == 0));
         // SAFETY: `claim` vouches for the destination, and `from` is the library's own memory.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), self.pointer(0), self.len) }
+        unsafe { copy::payload(from.as_ptr(), self.pointer(0), self.len) }
     }
 
     /// Writes so that a thread that spins on the last byte, or on the last aligned word, sees that

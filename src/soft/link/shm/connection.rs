@@ -2,16 +2,17 @@
 
 #![forbid(unsafe_code)]
 
-use std::time::Instant;
-
+use super::inlet::Visit;
 use super::outlet::Outlet;
 use super::record::{Record, flag, kind};
 use super::requester::Requester;
 use super::responder::Responder;
+use super::ring::Corrupt;
 use super::{Shm, Timer};
 use crate::soft::directory::Node;
 use crate::soft::link::Base;
 use crate::soft::port::{Path, Ports};
+use crate::soft::reactor::Timers;
 use crate::soft::verbs::{ActiveQp, Carrier, QpKey, QpKind};
 
 /// How many records a QP may write before the others have a turn.
@@ -185,24 +186,38 @@ impl Shm {
     }
 }
 
+/// All that decides whether a record is expected, and by whom: its QPs, and its sort.
+#[inline(always)]
+fn flow(record: &Record) -> (u32, u32, u8, Option<bool>) {
+    let is_request = match record.kind {
+        kind::SEND..=kind::FETCH_ADD => Some(true),
+        kind::ACK..=kind::UNBORROWED => Some(false),
+        _ => None,
+    };
+    (record.to_qpn, record.from_qpn, record.flags & flag::UNRELIABLE, is_request)
+}
+
 /// The parts of [`Shm`] that a record for a connected QP needs, while a ring is being read.
-pub struct Arrival<'a> {
+pub(super) struct Arrival<'a> {
     pub node: Node,
     pub outlet: &'a mut Outlet,
     pub turned_away: &'a mut Option<(u32, u16)>,
     pub connections: &'a mut slotmap::SecondaryMap<QpKey, Connection>,
+    pub timers: &'a mut Timers<Timer>,
 }
 
 impl Arrival<'_> {
-    /// Hands a record to its QP, which is left waiting for its turn to write. Returns a QP that has
-    /// paused, and until when.
+    /// Hands `next` to its QP, and the records that follow for as long as they are of the same
+    /// flow. Leaves in `next` the first that is not.
     #[inline(always)]
     pub fn deliver(
         &mut self,
         base: &mut Base,
-        record: &Record,
-        payload: &[u8],
-    ) -> Option<(QpKey, Instant)> {
+        visit: &mut Visit<'_>,
+        next: &mut Option<Record>,
+    ) -> Result<(), Corrupt> {
+        let Some(record) = next else { return Ok(()) };
+        let flow = flow(record);
         let is_request = record.kind < kind::ACK;
         let found = base.verbs.find_qp(record.to_qpn).and_then(|key| {
             let (connection, qp) = (self.connections.get_mut(key)?, base.verbs.queues(key)?);
@@ -220,24 +235,41 @@ impl Arrival<'_> {
             expected.then_some((key, connection, qp))
         });
         let Some((key, connection, mut qp)) = found else {
+            visit.take(record, |_| ())?;
             if is_request && !record.has(flag::UNRELIABLE) {
                 self.turn_away(base, record);
             }
-            return None;
+            *next = visit.peek();
+            return Ok(());
         };
-        connection.wait_in(key, self.outlet);
-        if !is_request {
-            let lender = &mut self.outlet.partner;
-            let pause = connection.requester.handle_answer(&mut qp, record, payload, lender);
-            return Some((key, pause?));
+        while let Some(record) = next {
+            if self::flow(record) != flow || !qp.attributes().is_receiving() {
+                break;
+            }
+            let (lender, Connection { requester, responder, .. }) =
+                (&mut self.outlet.partner, &mut *connection);
+            if is_request {
+                visit.take(record, |payload| {
+                    responder.handle_request(&mut qp, record, payload, lender)
+                })?;
+                connection.peer_attempt = record.attempt;
+                if record.kind == kind::READ {
+                    // Before the next request can change that memory, or fail and take the QP with it.
+                    connection.responder.transmit(&mut qp, self.outlet, TURN);
+                }
+            } else if let Some(until) = visit
+                .take(record, |payload| requester.handle_answer(&mut qp, record, payload, lender))?
+            {
+                self.timers.set(&mut base.reactor, Timer::Retry(key), until);
+            }
+            *next = visit.peek();
         }
-        connection.peer_attempt = record.attempt;
-        connection.responder.handle_request(&mut qp, record, payload, &mut self.outlet.partner);
-        if record.kind == kind::READ {
-            // Before the next request can change that memory, or fail and take the QP with it.
-            connection.responder.transmit(&mut qp, self.outlet, TURN);
+        // While more is coming it waits, so that one acknowledgement can cover all of it.
+        if next.is_some() || self.outlet.is_blocked() || !connection.transmit(&mut qp, self.outlet)
+        {
+            connection.wait_in(key, self.outlet);
         }
-        None
+        Ok(())
     }
 
     #[cold]

@@ -23,28 +23,20 @@ use slotmap::SecondaryMap;
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::connection::{Arrival, Connection};
-use self::inlet::Inlet;
+use self::inlet::{Budget, Inlet};
 use self::medium::MAX_PAYLOAD;
 pub use self::outlet::Bells;
 use self::peers::Peer;
-use self::record::{Envelope, Record, flag, kind};
+use self::record::{Envelope, Record, kind};
 use self::ring::Corrupt;
 use super::{Base, LinkEvent};
 use crate::soft::capture::{self, Direction};
 use crate::soft::directory::{Directory, Node, QP_INDEX_BITS};
 use crate::soft::reactor::Timers;
 use crate::soft::verbs::{Datagram, QpKey};
-use crate::sys::{Fd, Result, unix};
+use crate::sys::{Fd, Result};
 use crate::wire::mad;
 
-/// How many records are taken from one ring before answering them and looking at the next.
-const BATCH: u32 = 64;
-/// After this much copying, answers are overdue.
-const BATCH_BYTES: usize = 192 << 10;
-/// How long a ring is left alone after its reader has caught up with a stream.
-const REST: Duration = Duration::from_nanos(1500);
-/// More records than a ring holds.
-const WHOLE_RING: u32 = 2048;
 /// How long datagrams wait for a process that reads nothing, before they are dropped.
 const DATAGRAM_PATIENCE: Duration = Duration::from_millis(250);
 /// Packets for the UDP link that it has not collected are dropped beyond this many.
@@ -107,7 +99,7 @@ impl Shm {
         while let Some(peer) = self.peers.get_mut(place) {
             if peer.inlet.as_mut().is_some_and(Inlet::has_news) {
                 worked = true;
-                if self.receive(base, place, BATCH).is_err() {
+                if self.receive(base, place, Budget::TURN).is_err() {
                     let node = self.peers[place].node;
                     log::error!("{node} has corrupted its shared memory; its connections end");
                     self.forget(base, node);
@@ -277,50 +269,33 @@ impl Shm {
         self.serve_waiting(base, place) | flushed
     }
 
-    /// Takes up to `budget` records from a peer.
     #[inline(never)]
-    fn receive(&mut self, base: &mut Base, place: usize, budget: u32) -> Result<(), Corrupt> {
+    fn receive(&mut self, base: &mut Base, place: usize, budget: Budget) -> Result<(), Corrupt> {
         let Peer { node, outlet, inlet: Some(inlet), turned_away, .. } = &mut self.peers[place]
         else {
             return Ok(());
         };
-        let mut arrival =
-            Arrival { node: *node, outlet, turned_away, connections: &mut self.connections };
-        let (mut streaming, mut copied) = (false, 0);
-        for _ in 0..budget {
-            let read = inlet.ring.read(|record, payload| {
-                streaming = record.has(flag::STREAMING);
-                match record.kind {
-                    kind::SEND..=kind::FETCH_ADD | kind::ACK..=kind::UNBORROWED => {
-                        if let Some((key, deadline)) = arrival.deliver(base, record, payload) {
-                            self.timers.set(&mut base.reactor, Timer::Retry(key), deadline);
-                        }
-                    }
-                    kind::DATAGRAM => receive_datagram(base, record, payload, &mut self.events)?,
-                    kind::PACKET if self.forwarded.len() < MAX_FORWARDED => {
-                        self.forwarded.push_back(payload.into())
-                    }
-                    kind::PACKET => {}
-                    _ => return Err(Corrupt),
+        let (connections, timers) = (&mut self.connections, &mut self.timers);
+        let mut arrival = Arrival { node: *node, outlet, turned_away, connections, timers };
+        let mut visit = inlet.visit(budget);
+        let mut next = visit.peek();
+        while let Some(record) = &next {
+            match record.kind {
+                kind::SEND..=kind::FETCH_ADD | kind::ACK..=kind::UNBORROWED => {
+                    arrival.deliver(base, &mut visit, &mut next)?;
+                    continue;
                 }
-                Ok((record.len.max(record.lent) as usize, record.lent > 0))
-            });
-            let Some((len, lent)) = read.transpose()? else {
-                inlet.rest = streaming.then(|| Instant::now() + REST);
-                break;
-            };
-            if lent || len >= loan::SMALLEST as usize {
-                inlet.time(lent, len);
+                kind::DATAGRAM => visit.take(record, |payload| {
+                    receive_datagram(base, record, payload, &mut self.events)
+                })??,
+                kind::PACKET => visit.take(record, |payload| {
+                    if self.forwarded.len() < MAX_FORWARDED {
+                        self.forwarded.push_back(payload.into());
+                    }
+                })?,
+                _ => return Err(Corrupt),
             }
-            if inlet.ring.release()
-                && let Some(socket) = &inlet.socket
-            {
-                unix::ring(socket);
-            }
-            copied += len;
-            if copied >= BATCH_BYTES && budget == BATCH {
-                break;
-            }
+            next = visit.peek();
         }
         Ok(())
     }

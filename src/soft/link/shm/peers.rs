@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::inlet::Inlet;
+use super::inlet::{Budget, Inlet};
 use super::medium::Medium;
 use super::outlet::Outlet;
 use super::record::VERSION;
@@ -272,7 +272,7 @@ impl Shm {
     fn part(&mut self, base: &mut Base, node: Node) {
         if let Some(&place) = self.places.get(&node) {
             // Corruption ends the same way.
-            let _ = self.receive(base, place, super::WHOLE_RING);
+            let _ = self.receive(base, place, Budget::ALL);
             self.forget(base, node);
         }
     }

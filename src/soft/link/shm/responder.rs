@@ -97,9 +97,13 @@ impl Responder {
                     0
                 };
                 // One acknowledgement covers all before it, and so does any other answer.
-                self.answers
-                    .pop_back_if(|last| matches!(last.body, Body::Bare { kind: kind::ACK, .. }));
-                self.answers.push_back(Answer { sequence: record.sequence, body });
+                let answer = Answer { sequence: record.sequence, body };
+                match self.answers.back_mut() {
+                    Some(last @ Answer { body: Body::Bare { kind: kind::ACK, .. }, .. }) => {
+                        *last = answer
+                    }
+                    _ => self.answers.push_back(answer),
+                }
             }
             Err(Refusal::NoReceive) => {
                 self.turn_away(record, kind::NO_RECEIVE, qp.attributes().attr.min_rnr_timer.into())

@@ -192,34 +192,46 @@ impl Reader {
         stamp != self.next.stamp()
     }
 
-    /// Hands the next record and its payload to `consume`. `None` if there is none.
+    /// A copy of the next record, which stays in the ring.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Record> {
+        let slot = self.medium.slot(self.next.records);
+        (!self.is_empty()).then(|| transmute!(slot.each_ref().map(|word| word.load(Relaxed))))
+    }
+
+    /// Takes the record that [`Self::peek`] gave, and hands its payload to `consume`.
     ///
     /// A hostile writer can still change the payload, so copy any part of it that is to be trusted.
     #[inline(always)]
-    pub fn read<T>(
+    pub fn take<T>(
         &mut self,
-        consume: impl FnOnce(&Record, &[u8]) -> Result<T, Corrupt>,
-    ) -> Option<Result<T, Corrupt>> {
-        if self.is_empty() {
-            return None;
-        }
-        let record: Record = transmute!(
-            self.medium.slot(self.next.records).each_ref().map(|word| word.load(Relaxed))
-        );
-        let (len, start) = (record.len as usize, self.next);
+        record: &Record,
+        consume: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, Corrupt> {
+        let len = record.len as usize;
         if len > MAX_PAYLOAD {
-            return Some(Err(Corrupt));
+            return Err(Corrupt);
         }
-        let (start, after) = start.advance(len);
+        let (start, after) = self.next.advance(len);
         if record.lent > 0 {
             // The records behind a loan can arrive while it is copied.
             (0..2).for_each(|ahead| _ = self.medium.slot(after.records + ahead)[0].load(Relaxed));
         }
         self.next = after;
-        Some(match len {
-            ..=INLINE_LEN => consume(&record, &record.inline[..len]),
-            _ => self.medium.read_bulk(start, len, |payload| consume(&record, payload)),
+        Ok(match len {
+            ..=INLINE_LEN => consume(&record.inline[..len]),
+            _ => self.medium.read_bulk(start, len, consume),
         })
+    }
+
+    /// Both steps. `None` if there is no record.
+    #[cfg(test)]
+    pub fn read<T>(
+        &mut self,
+        consume: impl FnOnce(&Record, &[u8]) -> Result<T, Corrupt>,
+    ) -> Option<Result<T, Corrupt>> {
+        let record = self.peek()?;
+        Some(self.take(&record, |payload| consume(&record, payload)).flatten())
     }
 
     /// Gives back the room of what has been read. Returns whether the writer must be woken.
