@@ -5,15 +5,30 @@ use std::ptr;
 /// `memcpy` uses a vector loop of its own below about this length.
 const LONG: usize = 8192;
 
+/// As `copy_from_slice`.
+#[inline(always)]
+pub fn slice(from: &[u8], to: &mut [u8]) {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: two slices of that length, of which one is mutable.
+    unsafe { payload(from.as_ptr(), to.as_mut_ptr(), from.len()) }
+}
+
 /// As [`ptr::copy_nonoverlapping`].
 ///
 /// # Safety
 /// As for that.
 #[inline(always)]
 pub unsafe fn payload(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's promise. Two words that may overlap cover 8 to 16 bytes.
     unsafe {
-        if len < LONG { ptr::copy_nonoverlapping(from, to, len) } else { long(from, to, len) }
+        match len {
+            8..=16 => {
+                ptr::copy_nonoverlapping(from, to, 8);
+                ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
+            }
+            ..LONG => ptr::copy_nonoverlapping(from, to, len),
+            _ => long(from, to, len),
+        }
     }
 }
 

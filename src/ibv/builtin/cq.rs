@@ -127,7 +127,7 @@ pub fn take(
     engine: &mut Engine,
     key: CqKey,
     most: usize,
-    mut store: impl FnMut(usize, Completion),
+    mut store: impl FnMut(usize, &Completion),
 ) -> Result<usize> {
     if engine.base.verbs.cq_len(key)? < most {
         engine.poll();
@@ -156,7 +156,7 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, wcs: *mut ibv_wc)
         if most < 0 || (most > 0 && wcs.is_null()) {
             return Err(Errno::INVAL);
         }
-        let store = |index, completion: Completion| wcs.add(index).write(completion.wc);
+        let store = |index, completion: &Completion| wcs.add(index).write(completion.wc);
         let (count, one_sided) = progress::with(|engine| {
             let count = take(engine, key, most as usize, store)?;
             let verbs = &mut engine.base.verbs;

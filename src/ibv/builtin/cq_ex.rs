@@ -116,9 +116,9 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the CQ is live, and this thread is polling it.
     number(catch(|| unsafe {
         let key = key(cq.cast::<ibv_cq>())?;
-        let store = |_, completion: Completion| {
+        let store = |_, completion: &Completion| {
             ((*cq).wr_id, (*cq).status) = (completion.wc.wr_id, completion.wc.status);
-            (*cq.cast::<Cq>()).private.current = completion;
+            (*cq.cast::<Cq>()).private.current = *completion;
         };
         match progress::with(|engine| cq::take(engine, key, 1, store))? {
             0 => Err(Errno::NOENT),

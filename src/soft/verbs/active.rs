@@ -107,7 +107,7 @@ impl ActiveQp<'_> {
 impl Queues for ActiveQp<'_> {
     #[inline(always)]
     fn issue(&mut self) -> Option<Request> {
-        self.issue_next()
+        if self.start_next() { self.request(self.outstanding() - 1) } else { None }
     }
 
     #[inline]
@@ -140,7 +140,10 @@ impl Queues for ActiveQp<'_> {
 
     #[inline(always)]
     fn place(&mut self, piece: Piece, ending: Option<Ending>, data: &[u8]) -> Result<(), Refusal> {
-        self.respond(|qp| qp.place_piece(piece, ending, data))
+        self.respond(
+            #[inline(always)]
+            |qp| qp.place_piece(piece, ending, data),
+        )
     }
 
     fn abandon(&mut self) {

@@ -2,12 +2,12 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::os::fd::RawFd;
 
 use rustix::time::{ClockId, clock_gettime};
 
 use super::limits::{COMPLETION_VECTORS, MAX_CQ, MAX_CQE};
+use super::ring::Ring;
 use super::{ChannelKey, ContextKey, Cookie, CqKey, QpKey, STALE, Shared, Subject, Verbs};
 use crate::backend::verbs::*;
 use crate::soft::event_queue::EventQueue;
@@ -32,6 +32,7 @@ pub struct Completion {
     pub time: u64,
 }
 
+#[derive(Default)]
 struct Entry {
     completion: Completion,
     frees: Option<(QpKey, u64)>,
@@ -39,8 +40,9 @@ struct Entry {
     needs: Armed,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Armed {
+    #[default]
     No,
     Solicited,
     Any,
@@ -51,7 +53,7 @@ pub(super) struct Cq {
     pub users: u32,
     pub async_reported: u32,
     config: CqConfig,
-    entries: VecDeque<Entry>,
+    entries: Ring<Entry>,
     armed: Armed,
     /// How many sends the process had posted at the latest poll, if that left it empty.
     drained_at: Option<u64>,
@@ -121,7 +123,7 @@ impl Verbs {
             users: 0,
             async_reported: 0,
             config,
-            entries: VecDeque::new(),
+            entries: Ring::default(),
             armed: Armed::No,
             drained_at: None,
             overrun: false,
@@ -176,10 +178,10 @@ impl Verbs {
 
     /// Takes the oldest completion. As on hardware, only this makes room in a send queue.
     #[inline(always)]
-    pub fn poll_cq(&mut self, key: CqKey) -> Option<Completion> {
+    pub fn poll_cq(&mut self, key: CqKey) -> Option<&Completion> {
         let cq = self.shared.cqs.get_mut(key)?;
-        cq.drained_at = cq.entries.is_empty().then_some(self.shared.sends_posted);
-        let entry = cq.entries.pop_front()?;
+        cq.drained_at = (cq.entries.len() == 0).then_some(self.shared.sends_posted);
+        let entry = cq.entries.pop()?;
         if let Some((qp, count)) = entry.frees
             && let Some(qp) = self.qps.get_mut(qp)
         {
@@ -189,7 +191,7 @@ impl Verbs {
                     entry.completion.wc.opcode == IBV_WC_RDMA_WRITE && !qp.incoming.unannounced;
             }
         }
-        Some(entry.completion)
+        Some(&entry.completion)
     }
 }
 
@@ -213,7 +215,7 @@ impl Shared {
         let time = if cq.config.timestamps { Completion::now() } else { 0 };
         let urgent = solicited || wc.status != IBV_WC_SUCCESS;
         let needs = if urgent { Armed::Solicited } else { Armed::Any };
-        cq.entries.push_back(Entry { completion: Completion { wc, time }, frees, needs });
+        *cq.entries.push() = Entry { completion: Completion { wc, time }, frees, needs };
         if cq.armed >= needs {
             self.notify(key);
         }
@@ -232,7 +234,7 @@ impl Shared {
     fn make_room(&mut self, key: CqKey) -> bool {
         let cq = &mut self.cqs[key];
         if cq.config.ignore_overrun {
-            cq.entries.pop_front();
+            cq.entries.pop();
             return true;
         }
         if !std::mem::replace(&mut cq.overrun, true) {

@@ -153,12 +153,28 @@ impl Memory {
     /// Copies out of a scatter list, from `offset` bytes into it. False if a key does not allow it.
     #[inline(always)]
     pub fn gather(&self, pd: PdKey, sges: &[ibv_sge], offset: u32, into: &mut [u8]) -> bool {
-        self.walk(pd, sges, offset, into.len(), false, |span, range| span.read(&mut into[range]))
+        self.walk(
+            pd,
+            sges,
+            offset,
+            into.len(),
+            false,
+            #[inline(always)]
+            |span, range| span.read(&mut into[range]),
+        )
     }
 
     #[inline(always)]
     pub fn scatter(&self, pd: PdKey, sges: &[ibv_sge], offset: u32, from: impl Source) -> bool {
-        self.walk(pd, sges, offset, from.len(), true, |span, range| from.store(range, span))
+        self.walk(
+            pd,
+            sges,
+            offset,
+            from.len(),
+            true,
+            #[inline(always)]
+            |span, range| from.store(range, span),
+        )
     }
 
     /// The rest of the entry that lies `offset` bytes into a scatter list, and its key.

@@ -63,6 +63,11 @@ pub(super) struct Work {
 }
 
 impl Work {
+    #[inline(always)]
+    pub fn awaits_response(&self) -> bool {
+        matches!(&self.action, Action::Remote(op, _) if op.has_response())
+    }
+
     /// What a link carries; `None` for an operation on this end's own keys.
     #[inline(always)]
     pub fn request(&self) -> Option<Request> {

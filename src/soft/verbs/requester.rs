@@ -7,53 +7,55 @@ use super::post::Work;
 use super::span::Source;
 use super::*;
 use crate::backend::verbs::*;
-use crate::proto::work::{Atomic, Extra, Failure, LocalFault, Op, Request};
+use crate::proto::work::{Atomic, Extra, Failure, LocalFault, Op};
+use crate::sys::copy;
 
 impl ActiveQp<'_> {
-    /// Starts the next request that a link must carry.
+    /// Starts the next request that a link must carry, and says whether there is one.
     ///
     /// A request that needs no link, because it works on local keys or has already failed, waits
     /// until it is the oldest and is finished here. That keeps completions in order.
     #[inline(always)]
-    pub(super) fn issue_next(&mut self) -> Option<Request> {
+    pub fn start_next(&mut self) -> bool {
         while self.state() == IBV_QPS_RTS {
             let (send, pd) = (&self.qp.send, self.qp.config.pd);
-            let work = send.work.get(send.issued)?;
-            let verdict = match work.request() {
-                Some(request) if request.len > MAX_MESSAGE => Err(IBV_WC_LOC_LEN_ERR),
-                Some(request)
-                    if self.shared.memory.check(pd, &work.sges, request.op.has_response()) =>
-                {
-                    return self.start(request, work.flags & IBV_SEND_FENCE != 0);
-                }
-                Some(_) => Err(IBV_WC_LOC_PROT_ERR),
-                None => Ok(work.action),
+            let Some(work) = send.work.get(send.issued) else { break };
+            let awaits = work.awaits_response();
+            let fault = match work.action {
+                Action::Bind(_) | Action::Invalidate(_) => None,
+                _ if work.len > MAX_MESSAGE => Some(IBV_WC_LOC_LEN_ERR),
+                _ if !self.shared.memory.check(pd, &work.sges, awaits) => Some(IBV_WC_LOC_PROT_ERR),
+                _ => return self.start(awaits, work.flags & IBV_SEND_FENCE != 0),
             };
             if send.issued > 0 {
-                return None;
+                break;
             }
-            match verdict.and_then(|action| self.change_keys(action)) {
-                Ok(()) => self.finish(IBV_WC_SUCCESS),
-                Err(status) => self.fail_at(0, status),
-            }
+            self.finish_without_link(work.action, fault);
         }
-        None
+        false
     }
 
     #[inline(always)]
-    fn start(&mut self, request: Request, fenced: bool) -> Option<Request> {
+    fn start(&mut self, awaits: bool, fenced: bool) -> bool {
         // Hardware keeps this limit as a logarithm, so zero allows one.
         let most = self.attributes().attr.max_rd_atomic.max(1).into();
-        let (send, awaits) = (&mut self.qp.send, request.op.has_response());
+        let send = &mut self.qp.send;
         if (fenced && send.awaiting_response > 0) || (awaits && send.awaiting_response >= most) {
-            return None;
+            return false;
         }
         send.issued += 1;
         send.awaiting_response += u32::from(awaits);
-        Some(request)
+        true
     }
 
     #[cold]
+    fn finish_without_link(&mut self, action: Action, fault: Option<u32>) {
+        match fault.map_or_else(|| self.change_keys(action), Err) {
+            Ok(()) => self.finish(IBV_WC_SUCCESS),
+            Err(status) => self.fail_at(0, status),
+        }
+    }
+
     fn change_keys(&mut self, action: Action) -> Result<(), u32> {
         let (memory, pd) = (&mut self.shared.memory, self.qp.config.pd);
         match action {
@@ -72,7 +74,7 @@ impl ActiveQp<'_> {
     ) -> Result<(), LocalFault> {
         let work = self.qp.send.outstanding(index).ok_or(LocalFault)?;
         if !work.inline.is_empty() {
-            into.copy_from_slice(&work.inline[offset as usize..][..into.len()]);
+            copy::slice(&work.inline[offset as usize..][..into.len()], into);
         } else if !self.shared.memory.gather(self.qp.config.pd, &work.sges, offset, into) {
             self.fail_at(index, IBV_WC_LOC_PROT_ERR);
             return Err(LocalFault);
@@ -161,8 +163,7 @@ impl ActiveQp<'_> {
         qp.send.finished += 1;
         if qp.send.issued > 0 {
             qp.send.issued -= 1;
-            qp.send.awaiting_response -=
-                u32::from(matches!(work.action, Action::Remote(op, _) if op.has_response()));
+            qp.send.awaiting_response -= u32::from(work.awaits_response());
         }
         if status == IBV_WC_SUCCESS {
             qp.counters.sent += 1;

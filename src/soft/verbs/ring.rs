@@ -1,4 +1,4 @@
-//! The storage of a work queue.
+//! The storage of a work queue or a completion queue.
 
 #![forbid(unsafe_code)]
 
@@ -88,6 +88,20 @@ impl<T: Default> Ring<T> {
         (index < self.len).then(|| &self.slots[self.position(index)])
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        (0..self.len).filter_map(|index| self.get(index))
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&T) -> bool) {
+        for index in 0..std::mem::take(&mut self.len) {
+            let (from, to) = (self.position(index), self.position(self.len));
+            if keep(&self.slots[from]) {
+                self.slots.swap(from, to);
+                self.len += 1;
+            }
+        }
+    }
+
     pub fn clear(&mut self) {
         self.len = 0;
     }
@@ -121,5 +135,15 @@ mod tests {
         }
         popped.extend(std::iter::from_fn(|| ring.pop().copied()));
         assert_eq!(popped, Vec::from_iter(0..100));
+    }
+
+    #[test]
+    fn what_is_retained_keeps_its_order_across_the_wrap() {
+        let mut ring = Ring::default();
+        (0..8).for_each(|number| *ring.push() = number);
+        (0..5).for_each(|_| _ = ring.pop());
+        (8..12).for_each(|number| *ring.push() = number);
+        ring.retain(|number| number % 3 != 0);
+        assert!(ring.iter().eq(&[5, 7, 8, 10, 11]));
     }
 }

@@ -89,14 +89,14 @@ impl Span {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(self, into: &mut [u8]) {
         assert_eq!(self.len, into.len());
         // SAFETY: `claim` vouches for the source, and `into` is the library's own memory.
         unsafe { copy::payload(self.pointer(0), into.as_mut_ptr(), self.len) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(self, from: &[u8]) {
         assert!(self.len == from.len() && (self.writable || self.len == 0));
         // SAFETY: `claim` vouches for the destination, and `from` is the library's own memory.

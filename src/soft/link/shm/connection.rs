@@ -249,9 +249,11 @@ impl Arrival<'_> {
             let (lender, Connection { requester, responder, .. }) =
                 (&mut self.outlet.partner, &mut *connection);
             if is_request {
-                visit.take(record, |payload| {
-                    responder.handle_request(&mut qp, record, payload, lender)
-                })?;
+                visit.take(
+                    record,
+                    #[inline(always)]
+                    |payload| responder.handle_request(&mut qp, record, payload, lender),
+                )?;
                 connection.peer_attempt = record.attempt;
                 if record.kind == kind::READ {
                     // Before the next request can change that memory, or fail and take the QP with it.

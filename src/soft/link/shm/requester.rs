@@ -16,6 +16,7 @@ use super::record::{FAILURES, Record, flag, kind};
 use crate::proto::timing::{RNR_RETRY_FOREVER, ack_timeout, rnr_delay};
 use crate::proto::work::{Atomic, Failure, Op, Queues, Request};
 use crate::soft::verbs::{ActiveQp, MASK_24, QpKind};
+use crate::sys::copy;
 
 /// Trying again sooner than hardware would costs little and shows only in the time taken.
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
@@ -71,10 +72,10 @@ impl Requester {
         mut budget: u32,
     ) -> bool {
         while !self.paused {
-            let issued = self.written < qp.outstanding();
-            let Some(request) = (if issued { qp.request(self.written) } else { qp.issue() }) else {
+            if self.written >= qp.outstanding() && !qp.start_next() {
                 break;
-            };
+            }
+            let Some(request) = qp.request(self.written) else { break };
             if self.loans == Loans::Borrowing && !matches!(request.op, Op::Read(_)) {
                 if self.written > 0 {
                     break;
@@ -86,20 +87,28 @@ impl Requester {
                 return false;
             }
             budget -= 1;
-            if request.len - self.offset >= loan::SMALLEST && self.lend(qp, outlet, &mut record) {
-                continue;
+            if request.len - self.offset >= loan::SMALLEST && self.may_lend(outlet, &record) {
+                if record.kind == kind::READ {
+                    (self.loans, record.flags) = (Loans::Borrowing, record.flags | flag::BORROWS);
+                } else if self.lend(qp, outlet) {
+                    continue;
+                }
             }
             let last = request.op.has_response() || self.offset + record.len == request.len;
             if last {
                 record.end_with(request.ending);
             }
-            let filled = outlet.ring.write(record, |payload| {
-                if request.op.has_response() {
-                    payload.copy_from_slice(&operands.as_bytes()[..payload.len()]);
-                    return Ok(());
-                }
-                qp.gather(self.written, self.offset, payload)
-            });
+            let filled = outlet.ring.write(
+                record,
+                #[inline(always)]
+                |payload| {
+                    if request.op.has_response() {
+                        copy::slice(&operands.as_bytes()[..payload.len()], payload);
+                        return Ok(());
+                    }
+                    qp.gather(self.written, self.offset, payload)
+                },
+            );
             if filled.is_err() {
                 (self.written, self.written_bytes, self.offset) = (0, 0, 0);
                 break;
@@ -118,27 +127,28 @@ impl Requester {
         true
     }
 
-    /// Writes a large request's next record as a loan, and says so; or lets a READ borrow.
+    #[inline(always)]
+    fn may_lend(&self, outlet: &Outlet, record: &Record) -> bool {
+        let failed = matches!(self.loans, Loans::Rereading | Loans::Failed);
+        !failed && outlet.partner.is_some() && !record.has(flag::UNRELIABLE)
+    }
+
+    /// Writes a large request's next record as a loan, and says so.
     ///
     /// Only what would not fit in the ring is lent, so that a peer loses nothing that it would
     /// otherwise have got from a process that ends without waiting for its completions.
     #[inline(never)]
-    fn lend(&mut self, qp: &ActiveQp<'_>, outlet: &mut Outlet, record: &mut Record) -> bool {
-        let failed = matches!(self.loans, Loans::Rereading | Loans::Failed);
-        if failed || outlet.partner.is_none() || record.has(flag::UNRELIABLE) {
-            return false;
-        }
-        if record.kind == kind::READ {
-            (self.loans, record.flags) = (Loans::Borrowing, record.flags | flag::BORROWS);
-            return false;
-        }
+    fn lend(&mut self, qp: &ActiveQp<'_>, outlet: &mut Outlet) -> bool {
+        // Made again here, so that the caller's can stay in registers.
+        let Some(request) = qp.request(self.written) else { return false };
+        let (record, _) = self.next_record(qp, &request);
         let most = (record.total - self.offset - loan::TAIL).min(loan::LARGEST);
         if self.written_bytes + u64::from(self.offset) >= BULK_LEN
             && outlet.loans.should_lend(&outlet.ring)
             && let Some(lent) = qp.lend_payload(self.written, self.offset, most)
             && lent.len >= loan::SMALLEST - loan::TAIL
         {
-            outlet.loans.lend(&mut outlet.ring, *record, lent);
+            outlet.loans.lend(&mut outlet.ring, record, lent);
             self.offset += lent.len;
             return true;
         }

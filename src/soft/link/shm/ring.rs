@@ -112,19 +112,23 @@ impl Writer {
     #[inline(always)]
     pub fn write<E>(
         &mut self,
-        mut record: Record,
+        record: Record,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         let len = record.len as usize;
         let (start, after) = self.next.advance(len);
+        // Only these bytes are lent out. A record in memory would be written field by field and
+        // read word by word, which stalls the processor.
+        let mut inline = record.inline;
         if len > INLINE_LEN {
             self.medium.write_bulk(start, len, fill)?
         } else {
-            fill(&mut record.inline[..len])?
+            fill(&mut inline[..len])?
         }
-        record.stamp = self.next.stamp();
-        let (words, slot): ([u64; 8], _) =
-            (transmute!(record), self.medium.slot(self.next.records));
+        let (words, slot): ([u64; 8], _) = (
+            transmute!(Record { stamp: self.next.stamp(), inline, ..record }),
+            self.medium.slot(self.next.records),
+        );
         (1..8).for_each(|index| slot[index].store(words[index], Relaxed));
         slot[0].store(words[0], Release);
         self.next = after;
