@@ -15,6 +15,7 @@ mod pace;
 mod spin;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use self::backoff::Backoff;
@@ -31,7 +32,29 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 const SLICE: Duration = Duration::from_micros(100);
 const MAX_LINGERS_SKIPPED: u32 = 1024;
 
-static ENGINE: PerProcess<Arc<Mutex<Engine>>> = PerProcess::new();
+static ENGINE: PerProcess<Arc<Gate>> = PerProcess::new();
+
+struct Gate {
+    engine: Mutex<Engine>,
+    /// How many of the program's threads are waiting for it.
+    queued: AtomicU32,
+}
+
+impl Gate {
+    #[inline(always)]
+    fn pass(&self) -> MutexGuard<'_, Engine> {
+        self.engine.try_lock().unwrap_or_else(|| self.queue())
+    }
+
+    #[cold]
+    fn queue(&self) -> MutexGuard<'_, Engine> {
+        self.queued.fetch_add(1, Relaxed);
+        let mut engine = self.engine.lock();
+        self.queued.fetch_sub(1, Relaxed);
+        engine.attention.present_at(Instant::now());
+        engine
+    }
+}
 
 /// Runs `call` on the engine, starting it at first use. This reaches no cancellation point.
 #[inline]
@@ -53,7 +76,7 @@ pub fn spin_until(done: impl FnMut(&mut Engine) -> bool) {
 /// Has `post` add to a QP's send queue, and sends what it added, even if it failed part of the way.
 #[inline]
 pub fn send(key: QpKey, post: impl FnOnce(&mut ActiveQp<'_>) -> Result<()>) -> Result<()> {
-    let mut engine = ENGINE.get().ok_or(Errno::INVAL)?.lock();
+    let mut engine = ENGINE.get().ok_or(Errno::INVAL)?.pass();
     let mut qp = engine.base.verbs.queues(key).ok_or(Errno::INVAL)?;
     let before = qp.posted_bytes();
     let result = post(&mut qp);
@@ -65,7 +88,7 @@ pub fn send(key: QpKey, post: impl FnOnce(&mut ActiveQp<'_>) -> Result<()>) -> R
 
 #[inline(always)]
 fn enter() -> Result<MutexGuard<'static, Engine>> {
-    let mut engine = ENGINE.get().map_or_else(start, Ok)?.lock();
+    let mut engine = ENGINE.get().map_or_else(start, Ok)?.pass();
     engine.end_burst();
     Ok(engine)
 }
@@ -82,20 +105,21 @@ fn leave(mut engine: MutexGuard<'_, Engine>) {
 }
 
 #[cold]
-fn start() -> Result<&'static Arc<Mutex<Engine>>> {
+fn start() -> Result<&'static Arc<Gate>> {
     boundary::guard(|| {
         ENGINE.get_or_try_init(|| {
-            let engine = Arc::new(Mutex::new(Engine::new(settings::get()?)?));
-            let driven = Arc::clone(&engine);
+            let engine = Mutex::new(Engine::new(settings::get()?)?);
+            let gate = Arc::new(Gate { engine, queued: AtomicU32::new(0) });
+            let driven = Arc::clone(&gate);
             thread::spawn(c"wirecm", move || drive(&driven))?;
             thread::at_exit(on_exit);
-            Ok(engine)
+            Ok(gate)
         })
     })
 }
 
 /// The progress thread.
-fn drive(lock: &Mutex<Engine>) {
+fn drive(Gate { engine: lock, queued }: &Gate) {
     thread::prefer_short_slices(SLICE);
     let poller = Arc::clone(lock.lock().base.reactor.main());
     let mut lingers = Backoff::new(MAX_LINGERS_SKIPPED);
@@ -105,11 +129,13 @@ fn drive(lock: &Mutex<Engine>) {
         let woken = Instant::now();
         // A panic has been reported on standard error; the other connections deserve to go on.
         busy = boundary::catch(|| {
-            let mut engine = lock.try_lock().unwrap_or_else(|| {
-                let mut engine = lock.lock();
+            let free = lock.try_lock();
+            // A thread that has slept for the lock may now be waiting for a core.
+            let in_call = free.is_none() || queued.load(Relaxed) > 0;
+            let mut engine = free.unwrap_or_else(|| lock.lock());
+            if in_call {
                 engine.attention.present_at(woken);
-                engine
-            });
+            }
             let before = engine.base.verbs.one_sided();
             engine.handle_ready(ready, woken);
             let one_sided =
@@ -138,7 +164,8 @@ fn drive(lock: &Mutex<Engine>) {
 
 extern "C" fn on_exit() {
     let _ = boundary::guard(|| {
-        if let Some(mut engine) = ENGINE.get().and_then(|engine| engine.try_lock_for(EXIT_PATIENCE))
+        if let Some(mut engine) =
+            ENGINE.get().and_then(|gate| gate.engine.try_lock_for(EXIT_PATIENCE))
         {
             engine.handle_exit();
             leave(engine);
