@@ -1,0 +1,70 @@
+/* A client that connects again and again is spared some work. None of that may outlast its haste. */
+#include "crowd.h"
+
+enum { IN_A_ROW = 100 };
+
+/* Connects and disconnects with blocking calls. Returns the port that it came from. */
+static int visit(struct rdma_event_channel *channel, int port)
+{
+	start_dialling(channel, port);
+	struct rdma_cm_id *id = await(channel, RDMA_CM_EVENT_ESTABLISHED);
+	int own = port_of(id);
+	MUST(!rdma_disconnect(id));
+	drop(await(channel, RDMA_CM_EVENT_DISCONNECTED));
+	return own;
+}
+
+SCENARIO(poll_after_blocking_calls, ANY | BUILT_IN)
+{
+	pid_t child = spawn(serve_all);
+	int port = hear(), missed = 0, late = 0;
+	struct rdma_event_channel *channel = new_channel(), *other = new_channel();
+	for (int round = 0; round < IN_A_ROW; round++, progressed()) {
+		struct rdma_cm_id *id = start_dialling(other, port);
+		MUST(readable(other->fd, WAIT_MS));
+		visit(channel, port);
+		MUST(!rdma_migrate_id(id, channel));
+		late += !readable(channel->fd, 0);
+		await(channel, RDMA_CM_EVENT_ESTABLISHED);
+		MUST(!rdma_disconnect(id));
+		missed += !readable(channel->fd, WAIT_MS);
+		drop(await(channel, RDMA_CM_EVENT_DISCONNECTED));
+	}
+	printf("migrated events that poll did not show at once: %d\n", late);
+	printf("disconnections that poll never showed: %d\n", missed);
+	kill_child(child);
+}
+
+static int served_port;
+
+static void visit_often_and_rest(void)
+{
+	struct rdma_event_channel *channel = new_channel();
+	for (int i = 0; i < IN_A_ROW; i++)
+		visit(channel, served_port);
+	tell(visit(channel, served_port));
+	pause();
+}
+
+static bool becomes_free(int port)
+{
+	struct sockaddr_in own = host_at(port);
+	open_end(&client, RDMA_PS_TCP);
+	for (long end = now_ms() + WAIT_MS; rdma_bind_addr(client.id, (struct sockaddr *)&own); usleep(1000))
+		if (now_ms() > end)
+			return false;
+	return true;
+}
+
+SCENARIO(ports_return_when_a_client_rests, IB_CM | BUILT_IN)
+{
+	pid_t serving = spawn(serve_all);
+	served_port = hear();
+	pid_t visiting = spawn(visit_often_and_rest);
+	int last = hear(), kept = 0;
+	for (int port = last - 32; port <= last + 32; port++, progressed())
+		kept += port != served_port && !becomes_free(port);
+	printf("ports near its last that it keeps: %d\n", kept);
+	kill_child(visiting);
+	kill_child(serving);
+}
