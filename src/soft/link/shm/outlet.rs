@@ -17,6 +17,8 @@ use crate::sys::{Fd, unix};
 
 /// Datagrams and CM messages beyond this many bytes are dropped, as a congested network would.
 const MAX_BACKLOG: usize = 16 << 20;
+/// A QP also waits while more records arrive behind its own, and that must not cost an allocation.
+const USUALLY_WAITING: usize = 16;
 
 /// Readers that must be woken.
 ///
@@ -55,16 +57,14 @@ pub struct Outlet {
 
 impl Outlet {
     pub fn new(medium: Medium, socket: Option<Fd>) -> Self {
-        let ring = Writer::new(medium);
-        let (backlog, waiting) = (VecDeque::new(), VecDeque::new());
         Self {
-            ring,
+            ring: Writer::new(medium),
             partner: loan::partner(socket.as_ref()),
             socket: socket.map(Arc::new),
             loans: Ledger::default(),
-            backlog,
+            backlog: VecDeque::new(),
             backlog_bytes: 0,
-            waiting,
+            waiting: VecDeque::with_capacity(USUALLY_WAITING),
             held: Vec::new(),
             stalled_at: None,
         }
