@@ -6,6 +6,9 @@ use std::ops::Deref;
 
 use crate::backend::verbs::ibv_sge;
 
+/// How deep a lightly used queue gets depends on timing, so its first entry makes room for a few.
+const FEWEST_SLOTS: usize = 4;
+
 #[inline(always)]
 pub(super) fn total_len(sges: &[ibv_sge]) -> u64 {
     let len = |sge: &ibv_sge| u64::from(sge.length);
@@ -115,8 +118,9 @@ impl<T: Default> Ring<T> {
     fn grow(&mut self) {
         self.slots.rotate_left(self.head);
         self.head = 0;
-        self.slots.reserve_exact(self.len.max(1));
-        self.slots.resize_with((self.len * 2).max(1), T::default);
+        let slots = (self.len * 2).max(FEWEST_SLOTS);
+        self.slots.reserve_exact(slots - self.len);
+        self.slots.resize_with(slots, T::default);
     }
 }
 
@@ -135,6 +139,16 @@ mod tests {
         }
         popped.extend(std::iter::from_fn(|| ring.pop().copied()));
         assert_eq!(popped, Vec::from_iter(0..100));
+    }
+
+    #[test]
+    fn the_first_entry_makes_room_for_a_send_and_a_receive_each_way() {
+        let mut ring = Ring::<u32>::default();
+        assert_eq!(ring.slots.capacity(), 0);
+        for _ in 0..4 {
+            ring.push();
+            assert_eq!(ring.slots.len(), 4);
+        }
     }
 
     #[test]
