@@ -1,6 +1,5 @@
 /* Datagram rsockets. rdma-core's work only on InfiniBand, so nothing can be recorded. */
-#include <dirent.h>
-
+#include "process.h"
 #include "sockets.h"
 
 static int send_to(int fd, const void *data, size_t len, const char *text, int port)
@@ -108,17 +107,6 @@ SCENARIO(datagram_socket_connected_to_a_wildcard, ANY)
 	printf("its peer: %s\n", address_text((struct sockaddr *)&peer));
 	MUST(send_to(far, "reply", 5, "127.0.0.1", socket_port(near)) == 5);
 	show_poll("it hears", near, POLLIN, WAIT_MS);
-}
-
-static int open_descriptors(void)
-{
-	int count = 0;
-	DIR *list = opendir("/proc/self/fd");
-	MUST(list);
-	while (readdir(list))
-		count++;
-	closedir(list);
-	return count;
 }
 
 /* Each connect gives the socket another port. */

@@ -1,9 +1,9 @@
 /* The iWARP port's handshake and its use of TCP, seen by a peer on a plain socket. */
-#include <dirent.h>
 #include <sys/resource.h>
 #include <time.h>
 
 #include "mpa.h"
+#include "process.h"
 
 #define OURS (IWARP | BUILT_IN)
 enum { PEER_TO_PEER = 0x8000, READY_BY_SEND = 0x4000, READY_BY_WRITE = 0x8000, READY_BY_READ = 0x4000 };
@@ -213,17 +213,6 @@ SCENARIO(mpa_silent_peers_time_out, OURS)
 	show_stream(unready, WAIT_MS);
 	event(&client);
 	show_stream(mute, WAIT_MS);
-}
-
-static int open_descriptors(void)
-{
-	int count = 0;
-	DIR *list = opendir("/proc/self/fd");
-	MUST(list);
-	while (readdir(list))
-		count++;
-	closedir(list);
-	return count;
 }
 
 SCENARIO(mpa_flood_of_silent_peers_holds_nobody_up, OURS)

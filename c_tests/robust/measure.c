@@ -1,7 +1,6 @@
 /* How long scenarios run, their seeded choices, and what a process has in use. */
 #include "measure.h"
 
-#include <dirent.h>
 #include <malloc.h>
 
 #define STALL_LIMIT_S 60
@@ -42,17 +41,6 @@ unsigned random_below(unsigned bound)
 	return erand48(state) * bound;
 }
 
-int entries_in(const char *folder)
-{
-	int count = 0;
-	DIR *listing = opendir(folder);
-	MUST(listing);
-	while (readdir(listing))
-		count++;
-	closedir(listing);
-	return count - 2; /* . and .. */
-}
-
 int mapped_rings(void)
 {
 	char line[512];
@@ -63,11 +51,6 @@ int mapped_rings(void)
 		count += strstr(line, "memfd:wirecm") != NULL;
 	fclose(lines);
 	return count;
-}
-
-int open_descriptors(void)
-{
-	return entries_in("/proc/self/fd") - 1; /* the listing's own */
 }
 
 bool falls_to(int (*measure)(void), int count)

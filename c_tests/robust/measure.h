@@ -15,10 +15,8 @@ void choose_stream(long stream);
 uint64_t random_bits(void);
 unsigned random_below(unsigned bound);
 
-int entries_in(const char *folder);
-int open_descriptors(void);
 int mapped_rings(void);
-/* Whether one of those two falls to `count` within the usual wait. */
+/* Whether that, or `open_descriptors`, falls to `count` within the usual wait. */
 bool falls_to(int (*measure)(void), int count);
 long heap_bytes(void);
 

@@ -160,3 +160,19 @@ void show_interrupted(const char *label, struct background *b)
 	}
 	show_call(label, b, 0);
 }
+
+int entries_in(const char *folder)
+{
+	int count = 0;
+	DIR *listing = opendir(folder);
+	MUST(listing);
+	while (readdir(listing))
+		count++;
+	closedir(listing);
+	return count - 2; /* . and .. */
+}
+
+int open_descriptors(void)
+{
+	return entries_in("/proc/self/fd") - 1; /* the listing's own */
+}

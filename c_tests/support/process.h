@@ -17,6 +17,9 @@ void kill_child(pid_t child);
 void need_second_user(void);
 void become_second_user(void);
 
+int entries_in(const char *folder);
+int open_descriptors(void);
+
 /* A call that may block, made on a thread of its own. */
 struct background {
 	pthread_t thread;
