@@ -346,6 +346,9 @@ impl Session {
 
     /// Whether [`Self::poll_work`] is holding something back until a completion or a message comes.
     pub fn is_held_up(&self) -> bool {
-        self.peer_present && !(self.announcements.is_empty() && self.outflow.has_room_for_control())
+        self.peer_present
+            && !(self.may_offer
+                && self.announcements.is_empty()
+                && self.outflow.has_room_for_control())
     }
 }

@@ -79,6 +79,14 @@ fn a_responder_does_not_speak_first() {
 }
 
 #[test]
+fn a_responder_is_held_up_until_it_has_heard() {
+    let mut session = Session::new(&terms(), peer(), false).unwrap();
+    assert!(session.is_held_up());
+    hear(&mut session, Message::Credits(16)).unwrap();
+    assert!(!session.is_held_up());
+}
+
+#[test]
 fn credits_go_back_when_half_are_used_and_wrap() {
     let mut session = settled(terms(), peer());
     for count in 1..70_000u32 {
