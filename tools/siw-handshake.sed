@@ -1,0 +1,22 @@
+# Closes three races in siw_cm.c of Linux 6.1, for the guest of tools/kernel-vm. Each concerns data
+# that comes right behind the MPA reply, and loses connections on a busy machine whatever the
+# library. Nothing changes on the wire.
+
+# A responder replies, and only then gives the socket to the QP. What comes between stays unread
+# until more comes, which for most programs is never. So it gives the socket first.
+# Peer-to-peer mode keeps the race: the built-in port asks for that mode, and must cope with it.
+/^int siw_accept(/,/^}/ {
+	/= siw_send_mpareqrep(/ i if (!wait_for_peer_rts) siw_qp_socket_assoc(cep, qp);
+}
+
+# An initiator reads beyond the reply, and fails the connection if the responder has sent already.
+# So it reads no further, and looks again once the QP has the socket.
+/^static int siw_recv_mpa_rr(/,/^}/ s/to_rcv + 4/to_rcv/
+/^static int siw_proc_mpareply(/,/^}/ {
+	/siw_qp_socket_assoc(/ a siw_cm_queue_work(cep, SIW_CM_WORK_READ_MPAHDR);
+}
+
+# That second look takes no lock against packets that are arriving.
+/^static void siw_cm_work_handler(/,/^}/ {
+	/->sk_data_ready(/ s/.*/lock_sock(cep->sock->sk); & release_sock(cep->sock->sk);/
+}
