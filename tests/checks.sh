@@ -15,12 +15,23 @@ PATH=$build:$PATH
 unset "${!WIRECM_@}" LD_PRELOAD LD_LIBRARY_PATH
 passed=0 failed=0
 
-# check NAME COMMAND...: runs it in a subshell that stops at the first failure.
+# Ends this shell's background jobs, stopped ones too. A process keeps its ports and files for a while
+# after the signal, so this waits for them.
+end_jobs() {
+  local job
+  for job in $(jobs -p); do
+    { kill "$job" && kill -CONT "$job"; } 2>/dev/null || true
+  done
+  wait
+}
+
+# check NAME COMMAND...: runs it in a subshell that stops at the first failure, and ends the jobs it leaves.
 check() {
   local status
   (
     set -eE
     trap 'echo "failed: $BASH_COMMAND" >&2' ERR
+    trap end_jobs EXIT
     "${@:2}"
   ) >"$work/check.log" 2>&1
   status=$?
@@ -29,7 +40,7 @@ check() {
     ((++passed))
   else
     echo "FAIL  $1"
-    tail -n 40 "$work/check.log" | sed 's/^/        /'
+    uniq "$work/check.log" | tail -n 40 | sed 's/^/        /'
     ((++failed))
   fi
 }

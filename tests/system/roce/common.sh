@@ -21,7 +21,7 @@ pair() {
   timeout "${LIMIT:-60}" "${near[@]}" $1 >&2 &
   server=$!
   "$root/tools/await-server" $server
-  timeout "${LIMIT:-60}" "${far[@]}" $2 || { kill $server; return 1; }
+  timeout "${LIMIT:-60}" "${far[@]}" $2 || { kill $server; wait $server; return 1; }
   wait $server
 }
 
