@@ -1,6 +1,6 @@
-# Closes three races in siw_cm.c of Linux 6.1, for the guest of tools/kernel-vm. Each concerns data
-# that comes right behind the MPA reply, and loses connections on a busy machine whatever the
-# library. Nothing changes on the wire.
+# Closes four races in siw_cm.c of Linux 6.1, for the guest of tools/kernel-vm. Each loses data on a
+# busy machine, whatever the library. The first three concern what comes right behind the MPA reply.
+# No message changes.
 
 # A responder replies, and only then gives the socket to the QP. What comes between stays unread
 # until more comes, which for most programs is never. So it gives the socket first.
@@ -19,4 +19,11 @@
 # That second look takes no lock against packets that are arriving.
 /^static void siw_cm_work_handler(/,/^}/ {
 	/->sk_data_ready(/ s/.*/lock_sock(cep->sock->sk); & release_sock(cep->sock->sk);/
+}
+
+# A send completes once TCP has taken it. If the socket is then closed, the peer's next message draws
+# a reset, and what is still unsent is dropped. So the socket first gets a few seconds to send it.
+/^static void siw_socket_disassoc(/,/^}/ {
+	/if (sk) {/ a int naps = 1000;
+	/if (sk) {/ a while (naps-- && sk->sk_state == TCP_ESTABLISHED && !tcp_write_queue_empty(sk)) msleep(1);
 }
