@@ -109,13 +109,14 @@ SCENARIO(exec_ends_the_connections, ANY | BUILT_IN)
 {
 	char folder[32];
 	pid_t child = spawn(become_another_program);
-	int port = connect_to_child(), before = hear();
+	int port = connect_to_child(), before = hear(), inherited;
 	hear_last_words();
 	puts("its message came, and then DISCONNECTED");
 	snprintf(folder, sizeof folder, "/proc/%d/fd", child);
-	for (long end = now_ms() + WAIT_MS; entries_in(folder) > before && now_ms() < end;)
+	/* The new program opens files of its own as it starts, so only the lowest count is what it inherited. */
+	for (long end = now_ms() + WAIT_MS; (inherited = entries_in(folder) - before) > 0 && now_ms() < end;)
 		usleep(1000);
-	printf("descriptors that the new program has inherited: %d\n", entries_in(folder) - before);
+	printf("descriptors that the new program has inherited: %d\n", inherited);
 	open_end(&listener, RDMA_PS_TCP);
 	/* The kernel lets go of its files one by one. */
 	struct sockaddr *place = address(host, port);
