@@ -35,6 +35,30 @@ SCENARIO(poll_after_blocking_calls, ANY | BUILT_IN)
 	kill_child(child);
 }
 
+static int unseen;
+
+static void *resolve_and_look(void *channel)
+{
+	struct rdma_cm_id *id = start_dialling(channel, UNUSED_PORT);
+	unseen += !readable(((struct rdma_event_channel *)channel)->fd, 0);
+	drop(id);
+	return NULL;
+}
+
+SCENARIO(poll_in_another_thread, ANY | BUILT_IN)
+{
+	pid_t child = spawn(serve_all);
+	int port = hear();
+	struct rdma_event_channel *channel = new_channel();
+	for (int round = 0; round < IN_A_ROW; round++, progressed()) {
+		pthread_t other;
+		visit(channel, port);
+		MUST(!pthread_create(&other, NULL, resolve_and_look, channel) && !pthread_join(other, NULL));
+	}
+	printf("its own events that poll did not show at once: %d\n", unseen);
+	kill_child(child);
+}
+
 static int served_port;
 
 static void visit_often_and_rest(void)

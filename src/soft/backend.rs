@@ -16,7 +16,10 @@ use crate::sys::Result;
 pub struct Soft;
 
 fn with<T>(run: impl FnOnce(&mut Manager, &mut Context) -> Result<T>) -> Result<T> {
-    progress::with(|engine| engine.manage(run))
+    progress::with(|engine| {
+        engine.stop_expecting_others();
+        engine.manage(run)
+    })
 }
 
 /// Runs a command on an id that still has its device.

@@ -48,6 +48,15 @@ pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> Resu
     Ok(())
 }
 
+/// Tells a thread from the others that are running.
+pub type Id = libc::pthread_t;
+
+/// The calling thread. Unlike `std`'s, this never allocates.
+pub fn current() -> Id {
+    // SAFETY: it takes nothing, and cannot fail.
+    unsafe { libc::pthread_self() }
+}
+
 /// Asks for short turns on the processor. From Linux 6.12 a thread that does so runs as soon as it
 /// wakes, even if every core is spinning; earlier kernels ignore it. It needs no privilege.
 pub fn prefer_short_slices(slice: Duration) {
