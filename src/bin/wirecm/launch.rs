@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -11,6 +12,7 @@ use std::{env, fmt, io};
 use serde::Serialize;
 use wirecm::ibv::Choice;
 use wirecm::settings::{BackendChoice, Faults, Settings};
+use wirecm::wire::pcapng;
 
 use crate::installation::Installation;
 use crate::options::Options;
@@ -42,8 +44,16 @@ pub fn run(options: &Options, program: &[OsString]) -> Result<ExitCode> {
 }
 
 /// Empties a capture, unless a running process is writing it: then this program joins in.
+/// Anything else at that path is left alone.
 fn start_afresh(path: &Path) -> io::Result<()> {
     let file = File::options().read(true).append(true).create(true).open(path)?;
+    let preamble = pcapng::preamble();
+    let mut found = vec![0; preamble.len()];
+    let is_capture = file.metadata()?.is_file()
+        && file.read_at(&mut found, 0).map(|len| preamble.starts_with(&found[..len]))?;
+    if !is_capture {
+        return Err(io::Error::other("it exists, and is not a capture of wirecm's"));
+    }
     if file.try_lock().is_ok() { file.set_len(0) } else { Ok(()) }
 }
 
