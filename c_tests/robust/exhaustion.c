@@ -134,6 +134,32 @@ SCENARIO(out_of_memory, ANY | BUILT_IN)
 	connect_to_self();
 }
 
+/* Whatever the library gives back to malloc, the program takes too. */
+SCENARIO(program_takes_every_freed_byte, ANY | BUILT_IN)
+{
+	struct rdma_cm_id *id;
+	join_at(host, &client, &server);
+	void **first = hoard_memory();
+	while (!rdma_create_id(client.channel, &id, NULL, RDMA_PS_TCP))
+		;
+	void **second = hoard_memory();
+	SHOW("id", rdma_create_id(client.channel, &id, NULL, RDMA_PS_TCP));
+	for (long round = 0; round < rounds(500); round++, progressed()) {
+		post_recv(&server, sizeof server.buf);
+		post_send(&client, SEND, sizeof client.buf);
+		MUST(poll_within(&client, WAIT_MS) && client.wc.status == IBV_WC_SUCCESS);
+		MUST(poll_within(&server, WAIT_MS) && server.wc.status == IBV_WC_SUCCESS);
+	}
+	exchange(&client, &server);
+	SHOW("disconnect", rdma_disconnect(client.id));
+	event(&server);
+	release(&client);
+	release(&server);
+	free_chain(second);
+	free_chain(first);
+	connect_to_self();
+}
+
 SCENARIO(objects_fill_the_memory, ANY | BUILT_IN)
 {
 	struct rdma_cm_id *id, *newest = NULL;

@@ -12,6 +12,7 @@ pub mod fork;
 pub mod lock;
 pub mod memory;
 pub mod netlink;
+mod pool;
 pub mod random;
 pub mod range_lock;
 pub mod shared_memory;
