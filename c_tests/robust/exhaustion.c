@@ -84,12 +84,13 @@ SCENARIO(server_out_of_descriptors, ANY | BUILT_IN)
 	await_exit(child);
 }
 
+/* Without stdio, which needs memory. */
 static long mapped_bytes(void)
 {
-	long pages;
-	FILE *sizes = fopen("/proc/self/statm", "r");
-	MUST(sizes && fscanf(sizes, "%ld", &pages) == 1 && !fclose(sizes));
-	return pages * getpagesize();
+	char pages[32] = "";
+	int sizes = open("/proc/self/statm", O_RDONLY);
+	MUST(sizes >= 0 && read(sizes, pages, sizeof pages - 1) > 0 && !close(sizes));
+	return atol(pages) * getpagesize();
 }
 
 /* Takes all the memory that there is, as a chain. */
