@@ -57,6 +57,25 @@ SCENARIO(fork_during_the_first_call, ANY | BUILT_IN)
 	puts("parent and child both connected each time");
 }
 
+static void make_first_id(void)
+{
+	open_end(&client, RDMA_PS_TCP);
+}
+
+static void disown_and_connect(void)
+{
+	SHOW("bind the parent's id", rdma_bind_addr(client.id, address(host, 0)));
+	connect_to_self();
+}
+
+/* glibc runs no handler that is registered once a fork is under way. */
+SCENARIO(first_call_during_a_fork, ANY | BUILT_IN)
+{
+	MUST(!pthread_atfork(make_first_id, NULL, NULL));
+	await_exit(spawn(disown_and_connect));
+	connect_to_self();
+}
+
 /* The child's part of a connection, on a port of its choice. */
 static void accept_parent(int port, void (*after_listening)(void))
 {

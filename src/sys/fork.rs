@@ -45,12 +45,33 @@ pub(super) fn internal_descriptors() -> Descriptors {
     lock()
 }
 
+/// For a crate's own one-time set-up, which a child would wait for for ever if it found it half done.
+///
+/// `step` must not open or close a descriptor.
+pub fn uninterrupted<T>(step: impl FnOnce() -> T) -> T {
+    let _no_fork = internal_descriptors();
+    step()
+}
+
 fn lock() -> Descriptors {
     INTERNAL.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn install_handlers() {
+/// The first call would be too late: a `fork` that is under way runs no handler that is new.
+#[used]
+// SAFETY: the loader calls each function of this section once, and this one needs nothing set up.
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = install_handlers;
+
+extern "C" fn install_handlers() {
     extern "C" fn install() {
+        // A child starts this again if its parent had not quite finished, and has the handlers.
+        if Epoch::current() != Epoch(0) {
+            return;
+        }
+        // An allocator registers its own when first used. It must be the earlier, so that `fork`
+        // takes its locks after `INTERNAL`, whose holder may allocate.
+        drop(std::hint::black_box(Box::new(0)));
         // SAFETY: the handlers are functions of a library that is never unloaded.
         unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
     }

@@ -4,6 +4,8 @@ use std::fmt::Arguments;
 
 use log::{LevelFilter, Log, Metadata, Record};
 
+use super::fork;
+
 /// Writes one line in one system call, without stdio's lock, which a forked child may find held.
 pub fn say(message: Arguments<'_>) {
     let line = format!("wirecm: {message}\n");
@@ -14,7 +16,7 @@ pub fn say(message: Arguments<'_>) {
 /// Sends the `log` macros' output to standard error.
 pub fn start_logging(level: LevelFilter) {
     // It is already set in a forked child.
-    let _ = log::set_logger(&Logger);
+    let _ = fork::uninterrupted(|| log::set_logger(&Logger));
     log::set_max_level(level);
 }
 

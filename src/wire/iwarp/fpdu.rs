@@ -47,6 +47,11 @@ pub fn seal(buffer: &mut [u8], segment_len: usize) -> usize {
     len
 }
 
+/// Does the one-time choice of the processor's CRC instructions, which the first FPDU otherwise does.
+pub fn prepare() {
+    std::hint::black_box(checksum(&[]));
+}
+
 fn checksum(bytes: &[u8]) -> [u8; CRC_LEN] {
     crc_fast::crc32_iscsi(bytes).to_le_bytes()
 }

@@ -21,7 +21,8 @@ use crate::soft::reactor::{EventFlags, Owner, Timers, Token};
 use crate::soft::verbs::limits::MAX_RD_ATOMIC;
 use crate::soft::verbs::{Carrier, QpKey};
 use crate::sys::tcp::Socket;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, fork};
+use crate::wire::iwarp::fpdu;
 use buffers::Pool;
 use connection::{Connection, Phase};
 
@@ -203,6 +204,7 @@ impl Tcp {
     }
 
     fn add(&mut self, base: &mut Base, socket: Socket, phase: Phase) -> Result<Key> {
+        fork::uninterrupted(fpdu::prepare);
         let key = self.new_key();
         base.reactor.watch(&socket, key.token(), EventFlags::IN)?;
         self.connections.insert(key, Connection::new(key, socket, phase));
