@@ -1,10 +1,12 @@
 //! The thread that waits on the descriptors of all sockets. It starts with the first of them.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::table;
 use super::watch::Sleeper;
@@ -18,10 +20,12 @@ pub enum Source {
     Completions,
     Keepalive,
     Udp,
+    Grace,
 }
 
 impl Source {
-    const ALL: [Self; 4] = [Self::Events, Self::Completions, Self::Keepalive, Self::Udp];
+    const ALL: [Self; 5] =
+        [Self::Events, Self::Completions, Self::Keepalive, Self::Udp, Self::Grace];
 
     fn of(self, socket: RawFd) -> EventData {
         EventData::new_u64((self as u64) << 32 | u64::from(socket.cast_unsigned()))
@@ -36,6 +40,16 @@ pub fn watch(fd: RawFd, source: Source, socket: RawFd) -> Result<()> {
     // SAFETY: the socket keeps it open.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) };
     epoll::add(poller()?, fd, source.of(socket), EventFlags::IN | trigger)
+}
+
+/// A timer that has `socket` served after `period`, and again each period in which it is read.
+pub fn every(period: Duration, source: Source, socket: RawFd) -> Result<Fd> {
+    let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+    let timer = Fd::open(|| rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags))?;
+    let period = Timespec::try_from(period).or(Err(Errno::INVAL))?;
+    let times = Itimerspec { it_interval: period, it_value: period };
+    rustix::time::timerfd_settime(&timer, TimerfdTimerFlags::empty(), &times)?;
+    watch(timer.as_raw_fd(), source, socket).map(|()| timer)
 }
 
 /// Whether `socket` is served when its UDP socket can send, too.

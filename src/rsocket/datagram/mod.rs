@@ -245,7 +245,7 @@ impl Transport for Datagrams {
                 }
                 self.read_udp(options.sizes);
             }
-            Source::Completions | Source::Keepalive => {
+            Source::Completions | Source::Keepalive | Source::Grace => {
                 self.working_mut().for_each(|endpoint| endpoint.queue().take_events());
                 self.advance(options);
             }

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::connection::Connection;
+use super::grace::Grace;
 use super::link::Link;
 use crate::backend::{ConnParam, event};
 use crate::cm::{Channel, Event};
@@ -43,13 +44,14 @@ pub struct Listener {
     backlog: usize,
     prefix: usize,
     arrivals: u64,
+    grace: Option<Grace>,
     /// What `accept` gives from now on.
     ended: Option<Errno>,
 }
 
 impl Listener {
     /// A request's greeting follows `prefix` bytes.
-    pub fn start(id: &Id, backlog: i32, prefix: usize) -> Result<Self> {
+    pub fn start(id: &Id, backlog: i32, prefix: usize, grace: Grace) -> Result<Self> {
         // The CM's own backlog holds a burst only until the service thread has run.
         id.listen(LARGEST_BACKLOG)?;
         Ok(Self {
@@ -59,6 +61,7 @@ impl Listener {
             backlog: backlog.clamp(LEAST_BACKLOG, LARGEST_BACKLOG) as usize,
             prefix,
             arrivals: 0,
+            grace: Some(grace),
             ended: None,
         })
     }
@@ -80,7 +83,7 @@ impl Listener {
     }
 
     fn end(&mut self, errno: Errno) {
-        self.ended = Some(errno);
+        (self.ended, self.grace) = (Some(errno), None);
         self.waiting.drain(..).for_each(|request| refuse(&request.id));
         self.answered.clear();
         self.established.clear();
@@ -117,7 +120,18 @@ impl Listener {
         }
     }
 
-    fn answer_waiting(&mut self, sizes: Sizes) {
+    /// The program has asked for a connection.
+    pub fn end_grace(&mut self, sizes: Sizes) {
+        if self.grace.take().is_some() {
+            self.answer_waiting(sizes);
+        }
+    }
+
+    pub fn answer_waiting(&mut self, sizes: Sizes) {
+        if self.grace.as_mut().is_some_and(Grace::holds) {
+            return;
+        }
+        self.grace = None;
         while self.answered.len() + self.established.len() < self.backlog
             && let Some(Request { id, greeting, reply }) = self.waiting.pop_front()
         {

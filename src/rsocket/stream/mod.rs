@@ -1,18 +1,20 @@
 //! A stream socket's way from nothing to a listener or a connection.
 
 mod connection;
+mod grace;
 mod link;
 mod listener;
 
 use std::mem;
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use zerocopy::IntoBytes;
 
 pub use self::connection::Connection;
+use self::grace::Grace;
 use self::link::Link;
 use self::listener::Listener;
 use super::id::{Id, at_once, create_channel, take_event};
@@ -77,7 +79,8 @@ impl Stream {
         if self.id.source().is_none() {
             self.id.bind(&self.local_address())?;
         }
-        self.phase = Phase::Listening(Listener::start(&self.id, backlog, self.prefix())?);
+        let grace = Grace::start(self.fd()?);
+        self.phase = Phase::Listening(Listener::start(&self.id, backlog, self.prefix(), grace)?);
         Ok(())
     }
 
@@ -99,6 +102,7 @@ impl Stream {
             Phase::Connected(ref connection) if !connection.is_over() => return Ok(()),
             Phase::Connected(_) | Phase::Failed { .. } => return Err(Errno::NOTCONN),
         }
+        grace::note_connect();
         self.phase = Phase::Resolving { to: *to, tries: 0 };
         at_once(self.id.resolve_addr(None, to, TRIES_MS[0]))
             .inspect_err(|&errno| self.fail(errno))?;
@@ -182,13 +186,8 @@ impl Stream {
     pub fn keep_alive(&mut self, seconds: Option<u32>) -> Result<()> {
         self.keepalive = None;
         let Some(seconds) = seconds else { return Ok(()) };
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = Fd::open(|| rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags))?;
-        let period = Timespec { tv_sec: seconds.into(), tv_nsec: 0 };
-        let times = Itimerspec { it_interval: period, it_value: period };
-        rustix::time::timerfd_settime(&timer, TimerfdTimerFlags::empty(), &times)?;
-        service::watch(timer.as_raw_fd(), Source::Keepalive, self.fd()?)?;
-        self.keepalive = Some(timer);
+        let period = Duration::from_secs(seconds.into());
+        self.keepalive = Some(service::every(period, Source::Keepalive, self.fd()?)?);
         Ok(())
     }
 
@@ -290,14 +289,17 @@ impl Transport for Stream {
         match (source, &mut self.phase) {
             (Source::Events, _) => self.take_events(options),
             (Source::Completions, Phase::Connected(connection)) => connection.take_events(),
+            (Source::Grace, Phase::Listening(listener)) => listener.answer_waiting(options.sizes),
             (_, Phase::Connected(connection)) if keepalive => connection.keep_alive(),
             _ => {}
         }
     }
 
-    fn advance(&mut self, _: &mut Options) {
-        if let Phase::Connected(connection) = &mut self.phase {
-            connection.advance();
+    fn advance(&mut self, options: &mut Options) {
+        match &mut self.phase {
+            Phase::Connected(connection) => connection.advance(),
+            Phase::Listening(listener) => listener.end_grace(options.sizes),
+            _ => {}
         }
     }
 
