@@ -45,7 +45,7 @@ pub(super) fn internal_descriptors() -> Descriptors {
     lock()
 }
 
-/// For a crate's own one-time set-up, which a child would wait for for ever if it found it half done.
+/// For a step under a global lock of a crate's or of libc's, which a child would never see freed.
 ///
 /// `step` must not open or close a descriptor.
 pub fn uninterrupted<T>(step: impl FnOnce() -> T) -> T {

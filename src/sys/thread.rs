@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::time::Duration;
 
-use super::{Errno, Result};
+use super::{Errno, Result, fork};
 
 const LEAST_STACK: usize = 512 * 1024;
 
@@ -33,7 +33,7 @@ pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> Resu
         libc::pthread_attr_setdetachstate(attr.as_mut_ptr(), libc::PTHREAD_CREATE_DETACHED);
         let mut size = 0;
         // The default has room for the program's thread-local variables, but may have been made small.
-        libc::pthread_attr_getstacksize(attr.as_ptr(), &mut size);
+        fork::uninterrupted(|| libc::pthread_attr_getstacksize(attr.as_ptr(), &mut size));
         libc::pthread_attr_setstacksize(attr.as_mut_ptr(), size.max(LEAST_STACK));
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
@@ -76,5 +76,5 @@ pub fn prefer_short_slices(slice: Duration) {
 /// Has `hook` run when the program calls `exit`.
 pub fn at_exit(hook: extern "C" fn()) {
     // SAFETY: the hook is a function of a library that is never unloaded.
-    unsafe { libc::atexit(hook) };
+    fork::uninterrupted(|| unsafe { libc::atexit(hook) });
 }
